@@ -1,0 +1,10 @@
+"""The failure that is meant to be read by a person."""
+
+__all__ = ["Fault"]
+
+
+class Fault(Exception):
+    """An expected failure, whose message says what is wrong, where, and what to do.
+
+    A command prints it and exits 1, and a tool call returns it with `isError`. Any other exception is a bug.
+    """

@@ -1,0 +1,37 @@
+"""The contract between the service and its server types."""
+
+from sidecar.errors import Fault
+from sidecar.servers.abilities import (
+    Explanation,
+    Hit,
+    Indexable,
+    IndexReport,
+    IndexRequest,
+    Listable,
+    Listing,
+    Searchable,
+)
+from sidecar.servers.caller import Caller, ToolFilter
+from sidecar.servers.contract import Health, ProtocolError, Server, SourceHealth, ToolResult
+from sidecar.servers.host import GATEWAY_CHANGED, Host
+
+__all__ = [
+    "GATEWAY_CHANGED",
+    "Caller",
+    "Explanation",
+    "Fault",
+    "Health",
+    "Hit",
+    "Host",
+    "IndexReport",
+    "IndexRequest",
+    "Indexable",
+    "Listable",
+    "Listing",
+    "ProtocolError",
+    "Searchable",
+    "Server",
+    "SourceHealth",
+    "ToolFilter",
+    "ToolResult",
+]

@@ -1,0 +1,121 @@
+"""What a server type implements, and what passes through a call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+
+import orjson
+
+from sidecar.config import Finding, Model
+from sidecar.servers.caller import Caller
+from sidecar.servers.host import Host
+
+ConfigT = TypeVar("ConfigT", bound=Model)
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """A `tools/call` result, with the protocol's own keys. Return the same object again and it is serialised once."""
+
+    body: Mapping[str, Any]
+
+    @classmethod
+    def text(cls, text: str, *, is_error: bool = False, meta: Mapping[str, Any] | None = None) -> Self:
+        body: dict[str, Any] = {"content": [{"type": "text", "text": text}], "isError": is_error}
+        return cls({**body, "_meta": meta} if meta else body)
+
+    @property
+    def is_error(self) -> bool:
+        return bool(self.body.get("isError"))
+
+    @cached_property
+    def plain_json(self) -> bytes | None:
+        """The serialised result if it is bare text, which every protocol revision writes alike; else None."""
+        if self.body.keys() == {"content", "isError"} and all(
+            block.keys() == {"type", "text"} for block in self.body["content"]
+        ):
+            return orjson.dumps(self.body)
+        return None
+
+
+class ProtocolError(Exception):
+    """Answers a call with a JSON-RPC error. For a failure that the model should read, raise `Fault` instead."""
+
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.code, self.message, self.data = code, message, data
+
+
+@dataclass(frozen=True)
+class SourceHealth:
+    name: str
+    tools: int
+    last_success: float | None = None  # Seconds since the epoch.
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Health:
+    """A server's part of `/status`. `tools` is the number that a search can find now."""
+
+    state: Literal["serving", "degraded"] = "serving"
+    reason: str = ""
+    tools: int = 0
+    warnings: Sequence[str] = ()
+    sources: Sequence[SourceHealth] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Server(ABC, Generic[ConfigT]):
+    """One entry of `servers[]`. A type sets `config_model` and implements `tools` and `call`; the rest is optional.
+
+    Serving goes `start`, then `run` beside any number of calls, then `close`. On a reload the new instance is
+    started while the old one still serves. `index` and `check` skip `start`, and no command but `serve` and `stdio`
+    calls `run`.
+    """
+
+    config_model: ClassVar[type[Model]] = Model
+
+    def __init__(self, config: ConfigT, host: Host) -> None:
+        """Must be quick and contact nothing."""
+        self.config = config
+        self.host = host
+
+    @property
+    def instructions(self) -> str | None:
+        return None
+
+    @property
+    def needs_access(self) -> str | None:
+        """The setting that makes this server unsafe to leave open by accident, if any: `access` must then be stated."""
+        return None
+
+    @abstractmethod
+    def tools(self) -> Sequence[Mapping[str, Any]]:
+        """The `tools/list` definitions. Read once, before `start`."""
+
+    @abstractmethod
+    async def call(self, name: str, arguments: Mapping[str, Any], caller: Caller) -> ToolResult:
+        """Run one of `tools()`. The arguments are unchecked. A `Fault` becomes a result with `isError`."""
+
+    async def start(self) -> None:  # noqa: B027
+        """Have a first try at the backends, in bounded time. One that is down belongs in `health`.
+
+        If this raises, the entry is `failed`, its last good version keeps serving, and a new instance is tried later.
+        """
+
+    async def run(self) -> None:  # noqa: B027
+        """Background work. It is cancelled when the entry is replaced, and started again if it raises."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Release everything. Called once, after the last call has finished, whether or not `start` ran."""
+
+    def health(self) -> Health:
+        """Must be quick and contact nothing."""
+        return Health(tools=len(self.tools()))
+
+    async def check(self) -> Sequence[Finding]:
+        """Try each backend, for the `check` command, and change nothing."""
+        return ()

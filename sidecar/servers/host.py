@@ -1,0 +1,46 @@
+"""What a server type is given by whatever runs it."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from sidecar.config import Limits
+from sidecar.config.fronted import Fronted
+
+GATEWAY_CHANGED = "gateway"
+
+
+class Host:
+    """The host of a server that has no replicas and no gateway. The runtime extends it with Redis and Kubernetes."""
+
+    def __init__(self, name: str, *, limits: Limits | None = None, release: str = "", serving: bool = False) -> None:
+        self.name = name
+        self.release = release  # The Helm release, or empty.
+        self.serving = serving  # False under a one-off command, which must not sync or write unasked.
+        self._limits = limits or Limits()
+
+    @property
+    def limits(self) -> Limits:
+        """Read this at each use: a reload can change it."""
+        return self._limits
+
+    @asynccontextmanager
+    async def lease(self, name: str) -> AsyncIterator[bool]:
+        """Yield whether this replica may do the work `name` now, and hold the lease until the block ends.
+
+        With Redis absent or away every replica may, so the work must be harmless when done twice.
+        """
+        yield True
+
+    async def notify(self, topic: str) -> None:
+        """Tell the other replicas, at most once. It never raises."""
+
+    def listen(self, topic: str, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call back on each notice of `topic` from another replica, and return the function that stops it.
+
+        The topic `GATEWAY_CHANGED` fires when `fronted` may have a new answer.
+        """
+        return lambda: None
+
+    async def fronted(self) -> Fronted:
+        """The MCP servers that the gateway fronts, without those that this service serves."""
+        return Fronted()

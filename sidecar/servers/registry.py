@@ -1,0 +1,33 @@
+"""From `servers[].type` to a class. Types are imported only when a configuration names them."""
+
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from sidecar.errors import Fault
+from sidecar.servers.contract import Server
+from sidecar.telemetry.redaction import quote
+
+GROUP = "mcp_sidecar.servers"
+
+_BUILT_IN = {
+    "tool-search": "sidecar.servers.tool_search:ToolSearch",
+    "embedding-search": "sidecar.servers.embedding_search:EmbeddingSearch",
+}
+
+
+@cache
+def registered() -> dict[str, EntryPoint]:
+    found = {point.name: point for point in entry_points(group=GROUP)}
+    return found | {name: EntryPoint(name, value, GROUP) for name, value in _BUILT_IN.items()}
+
+
+def load(type_name: str) -> type[Server[Any]]:
+    point = registered()[type_name]
+    try:
+        loaded = point.load()
+    except Exception as error:
+        raise Fault(f"type {type_name} cannot be imported ({quote(error)}). Reinstall its package.") from error
+    if not (isinstance(loaded, type) and issubclass(loaded, Server)):
+        raise Fault(f"type {type_name} names {point.value}, which must be a subclass of sidecar.servers.Server.")
+    return loaded

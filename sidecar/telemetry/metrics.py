@@ -1,0 +1,35 @@
+"""Every metric that is counted as things happen. A label's value comes from configuration, never from a caller."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"mcp_sidecar_{name}", meaning, labels, registry=REGISTRY)
+
+
+def _gauge(name: str, meaning: str) -> Gauge:
+    return Gauge(f"mcp_sidecar_{name}", meaning, registry=REGISTRY)
+
+
+def _histogram(name: str, meaning: str, *labels: str) -> Histogram:
+    return Histogram(f"mcp_sidecar_{name}", meaning, labels, buckets=_SECONDS, registry=REGISTRY)
+
+
+REQUESTS = _counter("requests_total", "MCP requests answered.", "server", "tool", "outcome")
+REQUEST_SECONDS = _histogram("request_seconds", "Time to answer an MCP request.", "server", "tool", "outcome")
+REFUSALS = _counter("refusals_total", "HTTP requests refused before they reached a server.", "status")
+CALLS_IN_FLIGHT = _gauge("calls_in_flight", "Requests accepted and not yet answered.")
+OPEN_STREAMS = _gauge("open_streams", "SSE streams held by this replica.")
+UNDELIVERED_REPLIES = _counter("undelivered_replies_total", "Replies that never reached their stream.", "reason")
+REDIS_DOWN = _gauge("redis_down", "1 while Redis is configured and cannot be reached.")
+RELOADS = _counter("reloads_total", "Configuration changes read: ok or broken.", "outcome")
+
+EMBEDDING_SECONDS = _histogram("embedding_seconds", "Time of one embedding request.", "server", "outcome")
+STORE_SECONDS = _histogram("store_seconds", "Time of one store operation.", "server", "operation", "outcome")
+CACHE_LOOKUPS = _counter("cache_lookups_total", "Cache look-ups: hit or miss.", "server", "cache", "result")
+DEGRADED_SEARCHES = _counter("degraded_searches_total", "Searches answered without a backend.", "server", "backend")
