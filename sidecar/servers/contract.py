@@ -83,6 +83,11 @@ class Server(ABC, Generic[ConfigT]):
         self.config = config
         self.host = host
 
+    @classmethod
+    def config_from_environment(cls, environ: Mapping[str, str]) -> Mapping[str, Any] | None:
+        """A `config` section for `stdio` to serve when it is given no configuration, if the variables ask for one."""
+        return None
+
     @property
     def instructions(self) -> str | None:
         return None
