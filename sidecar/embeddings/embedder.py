@@ -1,0 +1,146 @@
+"""What a server type uses: cached, batched queries, and documents that outlast a rate limit."""
+
+import asyncio
+import hashlib
+import random
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sidecar.embeddings.batching import Batcher
+from sidecar.embeddings.config import EmbeddingConfig
+from sidecar.embeddings.local import LocalProvider
+from sidecar.embeddings.provider import Busy, EmbeddingError, InputRefused, Provider, Vector
+from sidecar.embeddings.remote import RemoteProvider
+from sidecar.telemetry.metrics import CACHE_LOOKUPS, EMBEDDING_SECONDS
+from sidecar.telemetry.redaction import quote
+from sidecar.telemetry.tracing import span
+
+# They add up to over a minute, which is the window of most rate limits.
+_BACKOFF_SECONDS = (0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32)
+_LONGEST_WAIT_SECONDS = 60
+
+
+class Embedder:
+    """Every vector is float32 and of length 1. Building one contacts nothing."""
+
+    def __init__(self, config: EmbeddingConfig, *, server: str = "") -> None:
+        self._config = config
+        self._provider: Provider = LocalProvider(config) if config.provider == "local" else RemoteProvider(config)
+        self._batcher = Batcher(self._embed_queries, size=self._provider.query_batch, lanes=self._provider.query_lanes)
+        self._document_lanes = asyncio.Semaphore(self._provider.document_lanes)
+        self._cache: OrderedDict[str | bytes, Vector] = OrderedDict()
+        self._hits, self._misses = (CACHE_LOOKUPS.labels(server, "embedding", result) for result in ("hit", "miss"))
+        self._seconds = {outcome: EMBEDDING_SECONDS.labels(server, outcome) for outcome in ("ok", "error")}
+        self.batch_size = config.batch_size
+        # Stored vectors can be compared when these are equal, whichever provider made them.
+        self.model_id = config.short_model + (f":{config.dimensions}" if config.dimensions else "")
+        if config.document_prefix:
+            self.model_id += f":{_digest(config.document_prefix).hex()[:8]}"
+
+    async def warm(self) -> None:
+        """Load a local model, or the client of a remote one. No embedding request is sent."""
+        await self._provider.warm()
+
+    def cached_query(self, text: str) -> Vector | None:
+        key = _key(text)
+        vector = self._cache.get(key)
+        if vector is not None:
+            self._cache.move_to_end(key)
+            self._hits.inc()
+        return vector
+
+    async def embed_query(self, text: str) -> Vector:
+        """A read-only vector. It is safe to cancel, and never retried: a search has no time for that."""
+        vector = self.cached_query(text)
+        if vector is not None:
+            return vector
+        self._misses.inc()
+        with span("embed"):
+            return await self._batcher.embed(text)
+
+    async def embed_documents(
+        self, texts: Sequence[str], *, on_refused: Callable[[int, InputRefused], None] | None = None
+    ) -> Vector:
+        """A row for each text. One that the API refuses is raised, or with `on_refused` reported and left zero."""
+        batches = [
+            asyncio.create_task(self._embed_patiently(texts[start : start + self.batch_size]))
+            for start in range(0, len(texts), self.batch_size)
+        ]
+        try:
+            outcomes = [outcome for batch in await asyncio.gather(*batches) for outcome in batch]
+        finally:
+            for task in batches:
+                task.cancel()
+            await asyncio.gather(*batches, return_exceptions=True)
+        width = next((len(one) for one in outcomes if not isinstance(one, InputRefused)), self._config.dimensions or 0)
+        matrix = np.zeros((len(texts), width), dtype=np.float32)
+        for position, outcome in enumerate(outcomes):
+            if not isinstance(outcome, InputRefused):
+                matrix[position] = outcome
+            elif on_refused:
+                on_refused(position, outcome)
+            else:
+                raise outcome
+        return matrix
+
+    async def close(self) -> None:
+        await self._batcher.close()
+        await self._provider.close()
+        self._cache.clear()
+
+    async def _embed_queries(self, texts: list[str]) -> list[Vector | InputRefused]:
+        outcomes = await self._embed(texts, self._config.query_prefix, bulk=False)
+        for text, outcome in zip(texts, outcomes, strict=True):
+            if not isinstance(outcome, InputRefused):
+                self._cache[_key(text)] = outcome
+        while len(self._cache) > self._config.cache_size:
+            self._cache.popitem(last=False)
+        return outcomes
+
+    async def _embed_patiently(self, texts: Sequence[str]) -> list[Vector | InputRefused]:
+        # The lane is held while waiting, so that a rate limit slows the whole sync.
+        async with self._document_lanes:
+            for backoff in _BACKOFF_SECONDS:
+                try:
+                    return await self._embed(texts, self._config.document_prefix, bulk=True)
+                except Busy as busy:
+                    wait = backoff * random.uniform(1, 1.25) if busy.retry_after is None else busy.retry_after
+                await asyncio.sleep(min(wait, _LONGEST_WAIT_SECONDS))
+            return await self._embed(texts, self._config.document_prefix, bulk=True)
+
+    async def _embed(self, texts: Sequence[str], prefix: str, *, bulk: bool) -> list[Vector | InputRefused]:
+        started, result = time.perf_counter(), "error"
+        try:
+            outcomes = await self._provider.embed([_sendable(prefix + text) for text in texts], bulk=bulk)
+            for outcome in outcomes:
+                if not isinstance(outcome, InputRefused):
+                    self._check_length(len(outcome))
+            result = "ok"
+            return outcomes
+        finally:
+            self._seconds[result].observe(time.perf_counter() - started)
+
+    def _check_length(self, length: int) -> None:
+        # Ollama ignores a `dimensions` that it cannot give, and other APIs are not sent one.
+        if self._config.dimensions not in (None, length):
+            raise EmbeddingError(
+                f"The model {quote(self._config.model)} gives vectors of {length} dimensions, but embedding.dimensions "
+                f"is {self._config.dimensions}. Set it to {length}, or choose another model."
+            )
+
+
+def _sendable(text: str) -> str:
+    """OpenAI refuses an empty text, and half a surrogate pair cannot be encoded."""
+    return text.encode(errors="replace").decode() if text.strip() else "-"
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+
+
+def _key(text: str) -> str | bytes:
+    """A long query is kept as its hash, so that the number of entries bounds the cache's memory."""
+    return text if len(text) <= 256 else _digest(text)
