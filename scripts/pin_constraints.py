@@ -1,0 +1,39 @@
+"""Write constraints.txt from the installed versions of what the project requires, extras included."""
+
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+from tomllib import loads
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).resolve().parents[1]
+HEADER = "# The versions that the tests pass with. Written by `make constraints`.\n"
+
+
+def required(extras: Iterable[str] = ()) -> dict[str, metadata.Distribution]:
+    """Every installed distribution that the project needs, directly or not."""
+    project = loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = project["dependencies"] + [line for extra in extras for line in project["optional-dependencies"][extra]]
+    pending, seen, found = [(line, "") for line in lines], set(), {}
+    while pending:
+        line, extra = pending.pop()
+        requirement = Requirement(line)
+        if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
+            continue
+        name = canonicalize_name(requirement.name)
+        try:
+            found[name] = metadata.distribution(name)
+        except metadata.PackageNotFoundError:
+            continue  # An extra that has no wheel for this platform.
+        for wanted in {"", *requirement.extras}:
+            if (name, wanted) not in seen:
+                seen.add((name, wanted))
+                pending += [(line, wanted) for line in found[name].requires or []]
+    return found
+
+
+if __name__ == "__main__":
+    pins = [f"{name}=={found.version}\n" for name, found in sorted(required(["dev", "otel", "turso"]).items())]
+    (ROOT / "constraints.txt").write_text(HEADER + "".join(pins))
