@@ -1,0 +1,8 @@
+"""MCP as a client: for agents, and for the service's own sources and calls."""
+
+from sidecar.client.connection import Connection
+from sidecar.client.endpoint import Endpoint
+from sidecar.client.errors import ClientError
+from sidecar.client.servers_file import ServersFile, read_servers_file
+
+__all__ = ["ClientError", "Connection", "Endpoint", "ServersFile", "read_servers_file"]

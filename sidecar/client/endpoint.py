@@ -1,0 +1,57 @@
+"""Where an MCP server is."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+from urllib.parse import urlsplit
+
+from sidecar.client.errors import ClientError
+from sidecar.telemetry.redaction import quote
+
+Transport = Literal["streamable", "sse"]
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+@dataclass(frozen=True, repr=False)
+class Endpoint:
+    """With no `transport`, it is detected."""
+
+    url: str
+    headers: Mapping[str, str] = field(default_factory=dict)
+    transport: Transport | None = None
+
+    def __post_init__(self) -> None:
+        # A value from a Secret or a file often ends in a newline.
+        object.__setattr__(self, "url", self.url.strip())
+        object.__setattr__(self, "headers", {name.strip(): value.strip() for name, value in self.headers.items()})
+        try:
+            parts = urlsplit(self.url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and self.url.isprintable()
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ClientError(f"{self} is not a server's URL. Write it as http://host:port/path.")
+        if self.transport not in (None, "streamable", "sse"):
+            raise ClientError(f"{quote(self.transport)} is not a transport. Use streamable or sse.")
+        for name, value in self.headers.items():
+            if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+                raise ClientError(f"The header {quote(name)} for {self} cannot be sent. Use one line of plain ASCII.")
+
+    def __repr__(self) -> str:
+        """Without the query string, where hosted servers take their key."""
+        return quote(self.url.partition("?")[0])
+
+    def __hash__(self) -> int:
+        return hash((self.url, frozenset(self.headers.items()), self.transport))
+
+    def quote(self, foreign: object) -> str:
+        """Make the server's words fit for a message. They may repeat the credentials that it was sent."""
+        text = str(foreign)
+        values = [value.rpartition(" ")[2] for value in self.headers.values()]
+        values += [pair.partition("=")[2] for pair in urlsplit(self.url).query.split("&")]
+        for value in values:
+            if len(value) >= 8:
+                text = text.replace(value, "***")
+        return quote(text)
