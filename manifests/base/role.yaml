@@ -1,0 +1,23 @@
+# Written from the chart by `make manifests`. To change it, use an overlay like those in examples/.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: mcp-sidecar
+  namespace: higress-system
+  labels:
+    app.kubernetes.io/name: mcp-sidecar
+    app.kubernetes.io/instance: mcp-sidecar
+    app.kubernetes.io/component: server
+    app.kubernetes.io/version: 0.1.0
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  resourceNames:
+  - higress-config
+  - mcp-sidecar
+  verbs:
+  - get
+  - list
+  - watch

@@ -1,0 +1,22 @@
+# Written from the chart by `make manifests`. To change it, use an overlay like those in examples/.
+apiVersion: v1
+kind: Service
+metadata:
+  name: mcp-sidecar
+  namespace: higress-system
+  labels:
+    app.kubernetes.io/name: mcp-sidecar
+    app.kubernetes.io/instance: mcp-sidecar
+    app.kubernetes.io/component: server
+    app.kubernetes.io/version: 0.1.0
+spec:
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: mcp-sidecar
+    app.kubernetes.io/instance: mcp-sidecar
+    app.kubernetes.io/component: server
+  ports:
+  - name: http
+    port: 8080
+    targetPort: http
+    appProtocol: http
