@@ -4,6 +4,8 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
+from sidecar.config import Model
+from sidecar.config.validation import nearest
 from sidecar.errors import Fault
 from sidecar.servers.contract import Server
 from sidecar.telemetry.redaction import quote
@@ -23,7 +25,11 @@ def registered() -> dict[str, EntryPoint]:
 
 
 def load(type_name: str) -> type[Server[Any]]:
-    point = registered()[type_name]
+    point = registered().get(type_name)
+    if point is None:
+        guess = nearest(type_name, registered())
+        fix = f"Did you mean {guess}?" if guess else f"Install its package, or use one of: {', '.join(registered())}."
+        raise Fault(f"unknown type {quote(type_name)}. {fix}")
     try:
         loaded = point.load()
     except Exception as error:
@@ -31,3 +37,7 @@ def load(type_name: str) -> type[Server[Any]]:
     if not (isinstance(loaded, type) and issubclass(loaded, Server)):
         raise Fault(f"type {type_name} names {point.value}, which must be a subclass of sidecar.servers.Server.")
     return loaded
+
+
+def model_of(type_name: str) -> type[Model]:
+    return load(type_name).config_model

@@ -1,0 +1,183 @@
+"""YAML or JSON text as plain data that remembers where each key was typed."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from sidecar.errors import Fault
+
+KeyPath = tuple[str | int, ...]
+
+_MAX_DEPTH = 64
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+
+
+def dotted(path: KeyPath) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+
+
+@dataclass
+class Document:
+    """Every scalar in `data` is the text that was typed, or None if empty: the models decide what it means."""
+
+    origin: str
+    data: Any = None
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    quoted: set[KeyPath] = field(default_factory=set)
+    repeated: list[KeyPath] = field(default_factory=list)
+    blocks: set[KeyPath] = field(default_factory=set)  # Scalars written with `|`, whose lines are the file's lines.
+
+
+@dataclass(frozen=True)
+class Place:
+    """A value in a document."""
+
+    document: Document
+    path: KeyPath = ()
+
+    def at(self, *keys: str | int) -> "Place":
+        return Place(self.document, (*self.path, *keys))
+
+    @property
+    def value(self) -> Any:
+        value: Any = self.document.data
+        for key in self.path:
+            try:
+                value = None if isinstance(value, str) else value[key]
+            except (LookupError, TypeError):
+                return None
+        return value
+
+    @property
+    def line(self) -> int:
+        """The line of this key or, if it is absent, of the nearest one above it."""
+        known = (self.document.lines.get(self.path[:length]) for length in range(len(self.path), -1, -1))
+        return next((line for line in known if line), 1)
+
+    def __str__(self) -> str:
+        return f"{dotted(self.path)} ({self.document.origin}, line {self.line})"
+
+
+def parse(text: str, origin: str, *, max_bytes: int, first_line: int = 1) -> list[Document]:
+    """The documents of a stream, without the empty ones."""
+    if len(text.encode(errors="replace")) > max_bytes:
+        raise _too_large(origin, max_bytes)
+    try:
+        nodes = list(yaml.compose_all(_without_json_tabs(text), Loader=yaml.SafeLoader))
+    except yaml.YAMLError as error:
+        raise Fault(_describe(error, text, origin, first_line)) from None
+    except (RecursionError, ValueError, OverflowError):
+        raise Fault(f"{origin} is nested too deeply, or has an escape that is no character. Simplify it.") from None
+    reader = _Reader(origin, max_bytes, first_line)
+    return [document for node in nodes if (document := reader.read(node)).data is not None]
+
+
+def _too_large(origin: str, max_bytes: int) -> Fault:
+    return Fault(
+        f"{origin} is larger than the limit of {max_bytes:,} bytes, with YAML aliases expanded. "
+        "Shorten it, or raise --max-config-bytes."
+    )
+
+
+def _without_json_tabs(text: str) -> str:
+    """JSON may be indented with tabs and YAML may not. In valid JSON every tab is mere spacing."""
+    if "\t" in text:
+        try:
+            json.loads(text)
+        except ValueError:
+            return text
+        return text.replace("\t", " ")
+    return text
+
+
+def _describe(error: yaml.YAMLError, text: str, origin: str, first_line: int) -> str:
+    # The parser's own message quotes the line, which may hold a password.
+    if isinstance(error, yaml.reader.ReaderError):
+        line = text.count("\n", 0, error.position) + first_line
+        return f"{origin}, line {line}: there is a control character. Remove it."
+    assert isinstance(error, yaml.MarkedYAMLError)
+    mark = error.problem_mark or error.context_mark
+    index = mark.line if mark else 0
+    typed = "".join(text.split("\n")[index : index + 1])
+    problem = (error.problem or "cannot be parsed").split(", but ")[0].split(" alias '")[0]
+    if "\t" in typed:
+        fix = "Use spaces, not tabs."
+    elif "\xa0" in typed or "\u3000" in typed:
+        fix = "Replace the non-breaking or wide spaces with plain ones."
+    elif "*" in typed or "${" in typed:
+        fix = "Put quotes around a value that starts with * or holds ${...}."
+    else:
+        start = error.context_mark.line if error.context_mark else index
+        fix = "Check the indentation, quotes and brackets " + (
+            f"from line {start + first_line} on." if start < index else "there."
+        )
+    return f"{origin}, line {index + first_line}: not valid YAML or JSON ({problem}). {fix}"
+
+
+class _Reader:
+    """Turns nodes into data, counting as it goes so that aliases cannot expand without bound."""
+
+    def __init__(self, origin: str, max_bytes: int, first_line: int) -> None:
+        self._origin, self._max_bytes, self._first_line = origin, max_bytes, first_line
+        self._size = 0
+
+    def read(self, node: yaml.Node) -> Document:
+        self._document = Document(self._origin)
+        self._document.data = self._value(node, ())
+        return self._document
+
+    def _spend(self, size: int, depth: int) -> None:
+        self._size += size
+        if self._size > self._max_bytes:
+            raise _too_large(self._origin, self._max_bytes)
+        if depth > _MAX_DEPTH:
+            raise Fault(f"{self._origin} is nested over {_MAX_DEPTH} deep, or an alias holds itself. Simplify it.")
+
+    def _value(self, node: yaml.Node, path: KeyPath) -> Any:
+        self._document.lines.setdefault(path, node.start_mark.line + self._first_line)
+        self._spend(len(node.value) + 1 if isinstance(node, yaml.ScalarNode) else 2, len(path))
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, (*path, index)) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            mapping = {}
+            for key, value in self._pairs(node, path, len(path)):
+                name = _text(key)
+                self._document.lines[*path, name] = key.start_mark.line + self._first_line
+                mapping[name] = self._value(value, (*path, name))
+            return mapping
+        assert isinstance(node, yaml.ScalarNode)
+        if node.style:
+            self._document.quoted.add(path)
+        if node.style == "|":
+            self._document.blocks.add(path)
+        return None if node.tag == _NULL else _text(node)
+
+    def _pairs(self, node: yaml.Node, path: KeyPath, depth: int) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+        """A mapping's pairs, with those merged in by `<<` first so that its own win."""
+        self._spend(1, depth)
+        if not isinstance(node, yaml.MappingNode) or not all(isinstance(k, yaml.ScalarNode) for k, _ in node.value):
+            raise Fault(
+                f"{self._origin}, line {node.start_mark.line + self._first_line}: a key must be plain text, and << "
+                "must name a mapping. If this is a template, render it first."
+            )
+        for key, value in node.value:
+            if key.tag == _MERGE:
+                for merged in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+                    yield from self._pairs(merged, path, depth + 1)
+        seen = set()
+        for key, value in node.value:
+            if key.tag != _MERGE:
+                self._spend(len(key.value), depth)
+                if key.value in seen:
+                    self._document.repeated.append((*path, _text(key)))
+                seen.add(key.value)
+                yield key, value
+
+
+def _text(node: yaml.Node) -> str:
+    text: str = node.value
+    # JSON escapes an emoji as two surrogates, which YAML leaves unjoined.
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,0 +1,152 @@
+"""Who answers each path on the gateway: Higress's own filters read the same section, and act before routing."""
+
+from collections.abc import Iterator, Sequence
+
+from sidecar.config.document import Place
+from sidecar.config.entries import Entry
+from sidecar.config.findings import Finding
+from sidecar.config.matching import MatchRule, domains_overlap, first_rule, owns
+from sidecar.config.plan import Plan, Reading
+from sidecar.config.section import HIGRESS_TYPES
+
+_MOVE = "move that entry into the chart value mcpServer.servers"
+
+
+def gateway_findings(plan: Plan, *, routes: Sequence[str] = (), replicas: int = 1) -> Iterator[Finding]:
+    """`routes` are the paths that the gateway sends here, if known."""
+    served = [entry for entry in plan.entries if entry.config is not None]
+    if plan.complete and not plan.settings.enable:
+        yield Finding("warning", "mcpServer.enable is not true, so nothing is served. Set it in the last layer.")
+    elif plan.complete and all(entry.skipped for entry in plan.entries):
+        yield Finding("warning", "mcpServer.servers lists nothing for this service to serve. Add a tool-search entry.")
+    if replicas > 1 and plan.settings.redis is None:
+        yield Finding(
+            "warning",
+            f"There may be {replicas} replicas and mcpServer.redis is not set, so an SSE client fails whenever its "
+            "POST reaches another replica. Set mcpServer.redis, or the chart value redis.enabled.",
+        )
+    for entry in served:
+        yield from _reach(entry, plan.settings.sse_path_suffix, routes)
+    if higress := plan.higress:
+        if higress.settings.get("enable"):
+            yield from _harm_to_higress(higress)
+        for entry in served:
+            yield _who_answers(entry, higress, plan.settings.sse_path_suffix, routes)
+
+
+def _reach(entry: Entry, suffix: str, routes: Sequence[str]) -> Iterator[Finding]:
+    if entry.rules is not None:
+        paths = (entry.path, entry.path.rstrip("/") + suffix)
+        missed = [path for path in paths if first_rule(entry.rules, entry.domains, path) is None]
+        if missed:
+            yield Finding(
+                "warning",
+                f"No rule of match_list in {entry.origin} reaches {missed[0]}, so it answers 404. Add the rule "
+                f'{{match_rule_domain: "*", match_rule_path: {entry.path}, match_rule_type: prefix, '
+                "upstream_type: sse}.",
+            )
+    if routes and not any(owns(route, entry.path) for route in routes):
+        yield Finding(
+            "warning",
+            f"{entry.path} is served, but the gateway routes only {', '.join(routes)} here. Add it to the chart "
+            "value routes.paths and run helm upgrade.",
+        )
+
+
+def _higress_builds(entry: Entry) -> bool:
+    """Whether Higress can make a server of this entry. It knows none of our keys, and no quoted port."""
+    if entry.type != "tool-search":
+        return entry.type in HIGRESS_TYPES
+    config = entry.place.at("config")
+    port = config.at("vector", "port")
+    return bool(
+        config.at("vector", "type").value == "milvus"
+        and config.at("vector", "host").value
+        and str(port.value).isdigit()
+        and port.path not in port.document.quoted
+        and config.at("embedding", "apiKey").value
+    )
+
+
+def _current(higress: Reading) -> Iterator[Entry]:
+    """Its entries as Higress sees them, which is without our last good versions."""
+    section = higress.layer.section
+    return (entry for entry in higress.entries if section and entry.place.document is section.document)
+
+
+def _harm_to_higress(higress: Reading) -> Iterator[Finding]:
+    assert higress.layer.section is not None
+    if "sse_path_suffix" not in higress.settings:
+        yield Finding(
+            "warning",
+            f"{higress.layer.section.at('sse_path_suffix')} is absent, so Higress rejects its own SSE filter. Add "
+            "`sse_path_suffix: /sse`.",
+        )
+    for entry in _current(higress):
+        if not _higress_builds(entry):
+            yield Finding(
+                "warning",
+                f"{entry.place}: Higress cannot parse this entry, or does not know its type. v2.2.4 skips it, but "
+                f"earlier versions then drop all their own servers. To be safe, {_MOVE}.",
+            )
+    for index, rule in enumerate(higress.rules or ()):
+        if rule.enable_path_rewrite and rule.upstream_type != "sse":
+            yield Finding(
+                "warning",
+                f"{_rule_place(higress, index)}: Higress allows enable_path_rewrite only with `upstream_type: sse`. "
+                "Change one of the two.",
+            )
+
+
+def _rule_place(higress: Reading, index: int) -> Place:
+    assert higress.layer.section is not None
+    return higress.layer.section.at("match_list", index)
+
+
+def _who_answers(entry: Entry, higress: Reading, suffix: str, routes: Sequence[str]) -> Finding:
+    path = entry.path
+    if not higress.settings.get("enable"):
+        return Finding("ok", f"{path}: Higress lets traffic through, since its own MCP features are off.")
+    for own in _current(higress):
+        # Higress matches by bare prefix, not by segment.
+        shared = any(domains_overlap(one, other) for one in own.domains for other in entry.domains)
+        if _higress_builds(own) and shared and path.startswith(own.path):
+            return _answered_by_higress(entry, own, routed=any(owns(route, path) for route in routes))
+    rules = higress.rules or ()
+    matches = (first_rule(rules, entry.domains, tried) for tried in (path.rstrip("/") + suffix, path))
+    rule = next((rule for rule in matches if rule and rule.upstream_type != "sse"), None)
+    if rule is None:
+        return Finding("ok", f"{path}: Higress lets traffic through, on both transports.")
+    return _hindered_by_rule(path, rule, _rule_place(higress, rules.index(rule)))
+
+
+def _answered_by_higress(entry: Entry, own: Entry, *, routed: bool) -> Finding:
+    guarded = entry.access.consumers is not None
+    exposure = " Higress ignores access, so there it is open to anyone." if guarded else ""
+    if own.path != entry.path:
+        fix = f"Give this server a path that does not begin with {own.path}."
+    elif own.origin != entry.origin:
+        fix = "Delete that entry, and its rule in match_list."
+    else:
+        fix = (
+            "Either set `mcpServer.enable: false` in higress-config, which also stops Higress's own MCP servers, or "
+            f"{_MOVE} and delete its rule from match_list."
+        )
+    return Finding(
+        "error" if guarded or routed else "warning",
+        f"{entry.path}: on the gateway Higress answers this path itself, because of {own.place}, so no traffic "
+        f"arrives here.{exposure} {fix}",
+    )
+
+
+def _hindered_by_rule(path: str, rule: MatchRule, place: Place) -> Finding:
+    effect = (
+        "answers GET on the SSE path with only a stub, so SSE clients fail"
+        if rule.upstream_type == "streamable"
+        else "holds SSE streams itself, which needs its Redis, and buffers each request and reply (32 KiB by default)"
+    )
+    return Finding(
+        "warning",
+        f"{path}: POSTs arrive here, but under the {rule.upstream_type} rule {place} Higress {effect}. Set "
+        "`upstream_type: sse` on that rule, or keep this path out of it.",
+    )
