@@ -25,6 +25,8 @@ def configure(*, level: str = "info", style: str = "auto", queries: bool = False
     # Libraries stay at warning whatever the level: their debug lines hold whole requests, keys included.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("sidecar").setLevel(level.upper())
+    for name in ("mcp.client", "client"):  # The SDK's client logs upstream payloads; we report its failures ourselves.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     logging.captureWarnings(True)
     QUERY_LOG.disabled = not queries
     QUERY_LOG.setLevel(logging.INFO)

@@ -1,0 +1,104 @@
+"""A server as the transports use it: its calls are counted, timed, logged and kept from crashing anything."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from sidecar.servers import Caller, Fault, ProtocolError, Server, ToolResult
+from sidecar.telemetry import metrics
+from sidecar.telemetry.logs import QUERY_LOG
+from sidecar.telemetry.redaction import redact
+from sidecar.telemetry.tracing import span
+from sidecar.transport.envelope import INTERNAL_ERROR
+
+logger = logging.getLogger(__name__)
+
+
+class Mount:
+    def __init__(self, name: str, server: Server[Any]) -> None:
+        self.name, self.server = name, server
+        self.label = redact(name)
+        self.tools = {tool["name"]: tool for tool in server.tools()}
+        self._started = asyncio.Event()
+        self._start_failed = True
+        self._holds = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._series: dict[tuple[str, str], tuple[Any, Any]] = {}
+
+    async def start(self) -> None:
+        try:
+            await self.server.start()
+            self._start_failed = False
+        finally:
+            self._started.set()
+
+    def hold(self) -> None:
+        """Keep the server open until `release`, even if a reload replaces it."""
+        self._holds += 1
+        self._idle.clear()
+
+    def release(self) -> None:
+        self._holds -= 1
+        if not self._holds:
+            self._idle.set()
+
+    async def close(self) -> None:
+        """Close the server once nothing holds it."""
+        self._started.set()
+        while self._holds:
+            await self._idle.wait()
+        await self.server.close()
+
+    async def call(self, tool: str, arguments: Mapping[str, Any], caller: Caller) -> ToolResult:
+        if not QUERY_LOG.disabled:
+            text = {key: value[:1000] for key, value in arguments.items() if isinstance(value, str)}
+            QUERY_LOG.info("query", extra={"server": self.label, "tool": tool, "caller": caller.name, "text": text})
+        try:
+            if self._start_failed:
+                await self._started.wait()
+                if self._start_failed:
+                    raise Fault(f"Server {self.name} could not start. Its operator will find the cause in /status.")
+            with span(f"tools/call {tool}", headers=caller.headers, server=self.label):
+                return await self.server.call(tool, arguments, caller)
+        except Fault as fault:
+            return ToolResult.text(redact(str(fault)), is_error=True)
+        except ProtocolError:
+            raise
+        except Exception:
+            logger.exception("%s of server %s crashed", tool, self.name)
+            raise ProtocolError(INTERNAL_ERROR, "Internal error. The service's log has the details.") from None
+
+    def measure(self, tool: object) -> "Measurement":
+        """Only the server's own tool names become labels, since `tool` is a caller's text."""
+        return Measurement(self, tool if isinstance(tool, str) and tool in self.tools else "")
+
+    def record(self, tool: str, outcome: str, seconds: float) -> None:
+        series = self._series.get((tool, outcome))
+        if series is None:
+            labels = self.label, tool, outcome
+            series = self._series[tool, outcome] = (
+                metrics.REQUESTS.labels(*labels),
+                metrics.REQUEST_SECONDS.labels(*labels),
+            )
+        series[0].inc()
+        series[1].observe(seconds)
+        if logger.isEnabledFor(logging.DEBUG):
+            fields = {"server": self.label, "tool": tool, "outcome": outcome, "ms": round(seconds * 1000, 2)}
+            logger.debug("request", extra=fields)
+
+
+class Measurement:
+    __slots__ = ("_began", "_mount", "_tool", "outcome")
+
+    def __init__(self, mount: Mount, tool: str) -> None:
+        self._mount, self._tool, self._began = mount, tool, time.perf_counter()
+        self.outcome = "cancelled"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._mount.record(self._tool, self.outcome, time.perf_counter() - self._began)

@@ -1,0 +1,186 @@
+"""The adapter to the MCP SDK: answers one message at a time, with no session, in every protocol revision."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
+
+import mcp_types as types
+import orjson
+from mcp.server.connection import Connection
+from mcp.server.lowlevel.server import Server as SdkServer
+from mcp.server.runner import modern_error_data, serve_one
+from mcp.shared import inbound
+from mcp.shared.exceptions import MCPError
+from mcp_types import methods
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
+from pydantic import ValidationError
+
+from sidecar import __version__
+from sidecar.servers import Caller, ProtocolError, ToolResult
+from sidecar.transport import envelope
+from sidecar.transport.envelope import Envelope, Malformed, Request
+from sidecar.transport.mount import Mount
+
+_DEFAULT_VERSION = "2025-03-26"  # What the protocol assumes of a request that does not say.
+_BATCH_VERSIONS = (None, "2024-11-05", "2025-03-26")
+_PLAIN_CALL_KEYS = frozenset({"name", "arguments"})
+# Higress answers an `initialize` that leaves these out, and hand-written clients do.
+_HANDSHAKE_DEFAULTS = {"protocolVersion": "", "capabilities": {}, "clientInfo": {"name": "", "version": ""}}
+
+
+class Reply(NamedTuple):
+    body: bytes  # Empty if none is owed.
+    status: int = 200  # For streamable HTTP.
+
+
+class _Rejected(Exception):
+    def __init__(self, rejection: inbound.InboundLadderRejection) -> None:
+        self.rejection = rejection
+
+
+@dataclass
+class _Exchange:
+    """As much of the SDK's `DispatchContext` as a server that never speaks first needs."""
+
+    request_id: envelope.RequestId
+    message_metadata: None = None
+    can_send_request: bool = field(default=False, init=False)
+
+
+class Dispatcher:
+    def __init__(self, mount: Mount) -> None:
+        self.mount = mount
+        listing = types.ListToolsResult(tools=[types.Tool.model_validate(tool) for tool in mount.tools.values()])
+
+        async def list_tools(*_: Any) -> types.ListToolsResult:
+            return listing
+
+        self._sdk: SdkServer[Any] = SdkServer(
+            mount.name, version=__version__, instructions=mount.server.instructions, on_list_tools=list_tools
+        )
+        self._sdk.middleware.clear()  # Its tracing would double ours.
+        self._stamp = {types.SERVER_INFO_META_KEY: self._sdk.server_info_stamp}
+        self._modern_ending = b"," + orjson.dumps({"resultType": "complete", "_meta": self._stamp})[1:]
+
+    async def answer(
+        self, body: Envelope, caller: Caller, *, headers: Mapping[str, str] | None = None, legacy: bool = False
+    ) -> Reply:
+        """`headers` are given for streamable HTTP. `legacy` is for SSE, which the 2026 revision does not have."""
+        if not body.is_batch:
+            return await self._answer(body.messages[0], caller, headers, legacy) if body.messages else Reply(b"", 202)
+        if headers is not None and headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER) not in _BATCH_VERSIONS:
+            reason = "Invalid request: batches exist only up to revision 2025-03-26. Send one message a request."
+            return Reply(envelope.error(None, envelope.INVALID_REQUEST, reason), 400)
+        replies = await asyncio.gather(*(self._answer(message, caller, None, True) for message in body.messages))
+        return Reply(envelope.join(body, [reply.body for reply in replies]), 200 if replies else 202)
+
+    async def _answer(
+        self, message: Request | Malformed, caller: Caller, headers: Mapping[str, str] | None, legacy: bool
+    ) -> Reply:
+        version = _DEFAULT_VERSION
+        name = (message.params or {}).get("name") if isinstance(message, Request) else None
+        is_call = isinstance(message, Request) and message.method == "tools/call"
+        with self.mount.measure(name if is_call else None) as measured:
+            try:
+                if isinstance(message, Malformed):
+                    reason = f"Invalid request: {message.reason}."
+                    raise _Rejected(inbound.InboundLadderRejection(envelope.INVALID_REQUEST, reason))
+                if not legacy:
+                    version = _revision(message, headers)
+                if is_call:
+                    result = await self._call(message.params or {}, caller, version, headers)
+                    serialised = self._serialise(result, version)
+                    measured.outcome = "tool_error" if result.is_error else "ok"
+                else:
+                    serialised = orjson.dumps(await self._through_sdk(message, version))
+                    measured.outcome = "ok"
+                return Reply(envelope.result(message.id, serialised))
+            except Exception as failure:
+                error, status = _as_error(failure, version)
+                measured.outcome = "internal_error" if error.code == envelope.INTERNAL_ERROR else "protocol_error"
+                return Reply(envelope.error(message.id, error.code, error.message, error.data), status)
+
+    async def _through_sdk(self, message: Request, version: str) -> dict[str, Any]:
+        params = _HANDSHAKE_DEFAULTS | (message.params or {}) if message.method == "initialize" else message.params
+        connection = Connection.from_envelope(version, None, None)
+        exchange = cast(Any, _Exchange(message.id))
+        return await serve_one(self._sdk, exchange, message.method, params, connection=connection, lifespan_state=None)
+
+    async def _call(
+        self, params: dict[str, Any], caller: Caller, version: str, headers: Mapping[str, str] | None
+    ) -> ToolResult:
+        """Calls skip the SDK's dispatch, which costs more than a search does, but are held to its schemas."""
+        name, arguments = params.get("name"), params.get("arguments")
+        if not (params.keys() == _PLAIN_CALL_KEYS and isinstance(name, str) and isinstance(arguments, dict)):
+            methods.validate_client_request("tools/call", version, params)
+        tool = self.mount.tools.get(params["name"])
+        if tool is None:
+            raise ProtocolError(
+                envelope.INVALID_PARAMS, f"Unknown tool. This server has: {', '.join(self.mount.tools)}."
+            )
+        if version in MODERN_PROTOCOL_VERSIONS:
+            if headers and (
+                mismatch := inbound.validate_mcp_param_headers(tool["inputSchema"], arguments or {}, headers)
+            ):
+                raise _Rejected(mismatch)
+            capabilities = params["_meta"][types.CLIENT_CAPABILITIES_META_KEY]
+            caller = Caller(caller.name, caller.filter, caller.headers, caller.options, capabilities)
+        return await self.mount.call(params["name"], arguments or {}, caller)
+
+    def _serialise(self, result: ToolResult, version: str) -> bytes:
+        modern = version in MODERN_PROTOCOL_VERSIONS
+        if plain := result.plain_json:
+            return plain[:-1] + self._modern_ending if modern else plain
+        body = dict(result.body)
+        if modern:
+            body |= {"resultType": "complete", "_meta": {**(body.get("_meta") or {}), **self._stamp}}
+        elif not isinstance(body.get("structuredContent", {}), dict):
+            del body["structuredContent"]  # Only the 2026 revision allows one that is not an object.
+        try:
+            return orjson.dumps(methods.serialize_server_result("tools/call", version, body))
+        except ValidationError:
+            raise ProtocolError(envelope.INTERNAL_ERROR, "The tool's result is not a valid MCP result.") from None
+
+
+def _revision(message: Request, headers: Mapping[str, str] | None) -> str:
+    """The revision to answer in. From 2026 each request names its own, in `_meta` and in headers that must agree."""
+    declared = headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER) if headers else None
+    meta = (message.params or {}).get("_meta")
+    if declared not in MODERN_PROTOCOL_VERSIONS and not (
+        isinstance(meta, dict) and types.PROTOCOL_VERSION_META_KEY in meta
+    ):
+        if declared is None or message.method == "initialize":
+            return _DEFAULT_VERSION
+        if declared in HANDSHAKE_PROTOCOL_VERSIONS:
+            return declared
+        if unsupported := inbound.unsupported_protocol_version_rejection(declared):
+            raise _Rejected(unsupported)
+    if headers and (repeated := inbound.find_duplicated_routing_header(headers.items())):
+        raise _Rejected(inbound.InboundLadderRejection(types.HEADER_MISMATCH, f"The {repeated} header is repeated."))
+    verdict = inbound.classify_inbound_request({"method": message.method, "params": message.params}, headers=headers)
+    if isinstance(verdict, inbound.InboundLadderRejection):
+        raise _Rejected(verdict)
+    try:
+        methods.validate_client_request("server/discover", verdict.protocol_version, {"_meta": meta})
+    except ValidationError:
+        raise _Rejected(inbound.InboundLadderRejection(envelope.INVALID_PARAMS, "params._meta is malformed.")) from None
+    return verdict.protocol_version
+
+
+def _as_error(failure: Exception, version: str) -> tuple[types.ErrorData, int]:
+    if isinstance(failure, _Rejected):
+        rejection = failure.rejection
+        error = types.ErrorData(code=rejection.code, message=rejection.message, data=rejection.data)
+        return error, inbound.ERROR_CODE_HTTP_STATUS.get(error.code, 400)
+    if isinstance(failure, ProtocolError):
+        failure = MCPError(code=failure.code, message=failure.message, data=failure.data)
+    if isinstance(failure, ValidationError):
+        keys = dict.fromkeys(".".join(map(str, details["loc"][:3]))[:80] for details in failure.errors()[:3])
+        error = types.ErrorData(code=envelope.INVALID_PARAMS, message=f"Invalid params: check {', '.join(keys)}.")
+    else:
+        error = modern_error_data(failure)
+    # Older clients read any other status as a lost session, and bad params in a good envelope are no HTTP error.
+    if version not in MODERN_PROTOCOL_VERSIONS or error.code == envelope.INVALID_PARAMS:
+        return error, 200
+    return error, inbound.ERROR_CODE_HTTP_STATUS.get(error.code, 200)

@@ -1,0 +1,88 @@
+"""Reaching Redis: plain or TLS, direct or through Sentinel, and wording what goes wrong."""
+
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio import BlockingConnectionPool, Connection, Redis, SSLConnection
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from sidecar.config import Finding
+from sidecar.config.redis import Address, RedisConfig
+from sidecar.errors import Fault
+from sidecar.telemetry.redaction import quote
+
+FAILURES = (exceptions.RedisError, OSError, Fault)
+_TIMEOUT_SECONDS = 3
+_CONNECTIONS = 16
+
+
+def connect(config: RedisConfig, address: Address, *, to_sentinel: bool = False) -> Redis:
+    """A client that never retries by itself: its caller knows what is safe to repeat."""
+    account = config.sentinel if to_sentinel and config.sentinel else config
+    options: dict[str, Any] = {}
+    if tls := config.tls:
+        files = {"ssl_ca_certs": tls.ca_file, "ssl_certfile": tls.cert_file, "ssl_keyfile": tls.key_file}
+        options = {option: str(path) for option, path in files.items() if path}
+    pool = BlockingConnectionPool(
+        connection_class=SSLConnection if config.tls else Connection,
+        max_connections=_CONNECTIONS,
+        timeout=_TIMEOUT_SECONDS,
+        host=address.host,
+        port=address.port,
+        db=0 if to_sentinel else config.db,
+        username=account.username or None,
+        password=account.password.get_secret_value() or None,
+        socket_timeout=_TIMEOUT_SECONDS,
+        socket_connect_timeout=_TIMEOUT_SECONDS,
+        retry=Retry(NoBackoff(), 0),
+        protocol=2,
+        **options,
+    )
+    return Redis.from_pool(pool)
+
+
+async def locate(config: RedisConfig) -> Address:
+    """The address of the Redis to use now."""
+    if config.sentinel is None:
+        assert config.address is not None
+        return config.address
+    causes = []
+    for address in config.sentinel.addresses:
+        try:
+            async with connect(config, address, to_sentinel=True) as sentinel:
+                found = await sentinel.execute_command("SENTINEL", "get-master-addr-by-name", config.sentinel.master)  # type: ignore[no-untyped-call]
+            if found:
+                return Address(found[0].decode(), int(found[1]))
+            causes.append(f"{quote(address)} knows no master of that name")
+        except FAILURES as error:
+            causes.append(f"{quote(address)}: {quote(error, limit=100)}")
+    raise Fault(f"No Redis Sentinel names the master ({'; '.join(causes)}). Check mcpServer.redis.sentinel.")
+
+
+def explain(config: RedisConfig, error: BaseException) -> str:
+    where = f"Redis at {quote(config.address)}" if config.sentinel is None else "The Redis master"
+    if isinstance(error, Fault):
+        return str(error)
+    if isinstance(error, exceptions.AuthenticationError | exceptions.AuthenticationWrongNumberOfArgsError):
+        return f"{where} refused the credentials. Check mcpServer.redis.username and password."
+    if isinstance(error, exceptions.NoPermissionError):
+        return (
+            f"{where} denies this user what the service needs. Grant: ~mcp-sidecar:* &mcp-sidecar:* "
+            "&mcp-server-sse:* +@pubsub +@connection +get +set +del +pexpire +eval."
+        )
+    keys = "address, db and tls" if config.sentinel is None else "sentinel, db and tls"
+    cause = quote(error) or "no answer in time"
+    return f"{where} cannot be used ({cause}). Check that it is up, and mcpServer.redis.{keys}."
+
+
+async def check(config: RedisConfig) -> Finding:
+    try:
+        address = await locate(config)
+        async with connect(config, address) as client:
+            for channel in ("mcp-server-sse:check", "mcp-sidecar:check"):
+                await client.publish(channel, b"")
+            await client.get("mcp-sidecar:check")
+    except FAILURES as error:
+        return Finding("error", explain(config, error))
+    return Finding("ok", f"Redis at {quote(address)} answers.")

@@ -1,0 +1,82 @@
+"""One open SSE stream: the frames waiting to be written, and the replies still owed to it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from sidecar.telemetry import metrics
+
+_CLOSING_PATIENCE_SECONDS = 5
+_FORGET_SECONDS = 3600  # A reply that is this late died with the replica that owed it.
+
+
+def frame(reply: bytes) -> bytes:
+    return b"event: message\ndata: %b\n\n" % reply if reply else b""
+
+
+class Stream:
+    __slots__ = ("_abort", "_closing_since", "_frames", "_lag", "_max_lag", "_owed", "_waiter", "calls", "server")
+
+    def __init__(self, server: object, max_lag: int, abort: Callable[[], None]) -> None:
+        self.server = server
+        self.calls: set[asyncio.Task[None]] = set()  # Those running on this replica.
+        self._max_lag, self._abort = max_lag, abort
+        self._frames: list[bytes] = []
+        self._lag = 0
+        self._owed: dict[str, float] = {}
+        self._waiter: asyncio.Future[None] | None = None
+        self._closing_since: float | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self._closing_since is not None and not self._owed
+
+    def expect(self, ticket: str) -> bool:
+        """Note that a reply will come. False if it should be an error, because the stream is waiting to close.
+
+        A closing stream does not refuse the POST: that would end the client's session with replies still owed.
+        """
+        now = self._owed[ticket] = time.monotonic()
+        return self._closing_since is None or now - self._closing_since < _CLOSING_PATIENCE_SECONDS
+
+    def deliver(self, ticket: str, data: bytes) -> None:
+        """Send the reply to `ticket`, once, however often it arrives."""
+        if self._owed.pop(ticket, None) is not None:
+            self.send(data)
+
+    def send(self, data: bytes) -> None:
+        # The backlog is judged without the new frame, so that one large reply does not cost a healthy reader.
+        if self._lag > self._max_lag:
+            metrics.UNDELIVERED_REPLIES.labels("slow_reader").inc()
+            self._abort()
+            return
+        if data:
+            self._frames.append(data)
+            self._lag += len(data)
+        self._wake()
+
+    def keep_alive(self) -> None:
+        cutoff = time.monotonic() - _FORGET_SECONDS
+        self._owed = {ticket: since for ticket, since in self._owed.items() if since > cutoff}
+        if not self._lag:
+            self.send(b": ping\n\n")
+
+    def close(self, *, at_once: bool = False) -> None:
+        """End the stream when nothing is owed to it."""
+        self._closing_since = self._closing_since or time.monotonic()
+        if at_once:
+            self._owed.clear()
+        self._wake()
+
+    async def next(self) -> bytes:
+        """What to write next, the last having been written. Empty when the stream is over."""
+        self._lag = sum(map(len, self._frames))
+        while not self._frames and not self.finished:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        data, self._frames = b"".join(self._frames), []
+        return data
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
