@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("tests.harness")
 # Each harness module brings its own fixtures.
 pytest_plugins = [f"tests.harness.{path.stem}" for path in sorted(Path(__file__).parent.glob("harness/[a-z]*.py"))]
 

@@ -1,0 +1,35 @@
+"""The admin port's routes."""
+
+import json
+from functools import partial
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
+
+from sidecar.admin.state_metrics import StateCollector
+from sidecar.runtime.service import Runtime
+from sidecar.telemetry.metrics import REGISTRY
+
+
+def make_app(runtime: Runtime) -> web.Application:
+    state = CollectorRegistry()
+    state.register(StateCollector(runtime))
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        if runtime.ready:
+            return web.Response(text="ready\n")
+        return web.Response(status=503, text="shutting down\n" if runtime.stopping else "starting: see /status\n")
+
+    async def status(_: web.Request) -> web.Response:
+        return web.json_response(runtime.status(), dumps=partial(json.dumps, indent=2, ensure_ascii=False, default=str))
+
+    async def metrics(_: web.Request) -> web.Response:
+        body = generate_latest(REGISTRY) + generate_latest(state)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    app = web.Application()
+    app.add_routes(web.get(f"/{handler.__name__}", handler) for handler in (healthz, readyz, status, metrics))
+    return app

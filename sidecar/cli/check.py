@@ -1,0 +1,80 @@
+"""`mcp-sidecar check`."""
+
+import argparse
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+
+from sidecar.cli import options
+from sidecar.cli.entry import build, choose, read_once
+from sidecar.config import Finding
+from sidecar.config.entries import Entry
+from sidecar.config.higress import gateway_findings
+from sidecar.errors import Fault
+from sidecar.runtime.host import Surroundings
+from sidecar.runtime.instance import describe, unstated_access
+from sidecar.runtime.probe import probe_gateway
+from sidecar.telemetry.redaction import redact
+from sidecar.transport import redis_client
+
+_BACKEND_SECONDS = 60
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--offline", action="store_true", help="only read the configuration; try no backend")
+    parser.add_argument("--url", help="the gateway's address, or a server's URL on it: report who really answers")
+    parser.add_argument(
+        "--header", action="append", default=[], metavar="'NAME: VALUE'", help="send with --url, such as Host or a key"
+    )
+    options.add_config_arguments(parser)
+    options.add_deployment_arguments(parser)
+
+
+async def run(args: argparse.Namespace) -> int:
+    if args.offline and args.url:
+        raise Fault("--url calls the gateway, which --offline forbids. Drop one of them.")
+    counts: Counter[str] = Counter()
+    async for finding in _findings(args):
+        counts[finding.level] += 1
+        print(f"{finding.level:8} {redact(finding.message)}", flush=True)
+    print("\n" + ", ".join(f"{counts[level]} {level}{'s' * (counts[level] != 1)}" for level in ("error", "warning")))
+    return 1 if counts["error"] else 0
+
+
+async def _findings(args: argparse.Namespace) -> AsyncIterator[Finding]:
+    headers = options.parse_headers(args.header)
+    if args.url and not options.has_config(args):
+        for finding in await probe_gateway(args.url, (), "/sse", headers):
+            yield finding
+        return
+    async with read_once(args) as (plan, surroundings):
+        entries = [choose(plan, args.server)] if args.server else [e for e in plan.entries if e.config is not None]
+        for finding in (*plan.findings, *gateway_findings(plan, routes=args.route, replicas=args.replicas)):
+            yield finding
+        if plan.complete and plan.higress is None:
+            yield Finding("ok", "No layer is higress-config, so whether Higress lets traffic through was not judged.")
+        if plan.settings.redis and not args.offline:
+            yield await redis_client.check(plan.settings.redis)
+        for entry in entries:
+            for finding in await _try_entry(entry, surroundings, offline=args.offline):
+                yield Finding(finding.level, f"{entry.path}: {finding.message}")
+        if args.url:
+            for finding in await probe_gateway(args.url, entries, plan.settings.sse_path_suffix, headers):
+                yield finding
+
+
+async def _try_entry(entry: Entry, surroundings: Surroundings, *, offline: bool) -> Sequence[Finding]:
+    try:
+        server = build(entry, surroundings)
+        try:
+            problem = unstated_access(server, entry)
+            verdict = (
+                Finding("error", problem) if problem else Finding("ok", f"{entry.name} is a valid {entry.type} entry.")
+            )
+            return [verdict, *(() if offline else await asyncio.wait_for(server.check(), _BACKEND_SECONDS))]
+        finally:
+            await server.close()
+    except TimeoutError:
+        return [Finding("error", f"Its backends did not answer within {_BACKEND_SECONDS} s. Check their addresses.")]
+    except Exception as error:
+        return [Finding("error", describe(error))]

@@ -1,0 +1,70 @@
+"""Reading the configuration once, and opening one of its servers, for the commands that do not follow it."""
+
+import argparse
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from sidecar.cli import options
+from sidecar.config.discovery import discover
+from sidecar.config.entries import Entry
+from sidecar.config.feed import Feed
+from sidecar.config.plan import Plan
+from sidecar.errors import Fault
+from sidecar.runtime.host import ReplicaHost, Surroundings
+from sidecar.servers import Server, registry
+from sidecar.transport.redis_link import RedisLink
+
+logger = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def read_once(args: argparse.Namespace, *, serving: bool = False) -> AsyncIterator[tuple[Plan, Surroundings]]:
+    async with Feed(options.sources(args), registry.model_of) as feed:
+        plan = await feed.next()
+    surroundings = Surroundings(RedisLink(), serving=serving)
+    surroundings.update(plan.settings.limits, discover(plan, feed.ingresses))
+    try:
+        yield plan, surroundings
+    finally:
+        await surroundings.link.configure(None)
+
+
+def build(entry: Entry, surroundings: Surroundings) -> Server[Any]:
+    return registry.load(entry.type)(entry.config, ReplicaHost(entry.name, surroundings))
+
+
+@asynccontextmanager
+async def open_server(args: argparse.Namespace, *, start: bool = True) -> AsyncIterator[Server[Any]]:
+    async with read_once(args) as (plan, surroundings):
+        server = build(choose(plan, args.server), surroundings)
+        await surroundings.link.configure(plan.settings.redis)
+        try:
+            if start:
+                await server.start()
+            yield server
+        finally:
+            await server.close()
+
+
+def choose(plan: Plan, name: str | None) -> Entry:
+    """The entry that `--server` names, or the only one."""
+    for reading in plan.readings:
+        if reading.layer.error:
+            raise Fault(reading.layer.error)
+    ours = [entry for entry in plan.entries if not entry.skipped]
+    if not ours:
+        notices = " ".join(reading.layer.notice for reading in plan.readings).strip()
+        raise Fault(notices or "mcpServer.servers lists no server of a type that this service has. Add one.")
+    chosen = [entry for entry in ours if name in (None, entry.name, entry.path)]
+    if len(chosen) != 1:
+        cause = "There are several servers" if chosen else f"There is no server named {name}"
+        choices = ", ".join(f"{entry.name} ({entry.path})" for entry in chosen or ours)
+        raise Fault(f"{cause}. Pass --server with the name or path of one of: {choices}.")
+    [entry] = chosen
+    if entry.error:
+        raise Fault(entry.error)
+    for warning in entry.warnings:
+        logger.warning("%s", warning)
+    return entry

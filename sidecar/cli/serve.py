@@ -1,0 +1,117 @@
+"""`mcp-sidecar serve`."""
+
+import argparse
+import asyncio
+import gc
+import logging
+import resource
+import signal
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+
+from aiohttp import web
+
+from sidecar.admin.app import make_app
+from sidecar.cli import demo, options
+from sidecar.errors import Fault
+from sidecar.runtime.service import Runtime
+from sidecar.telemetry import tracing
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--demo", action="store_true", help=f"serve a starter catalog from ./{demo.FOLDER}/")
+    parser.add_argument("--host", default="127.0.0.1", help="the address of both ports (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8080, help="for MCP (default: %(default)s)")
+    parser.add_argument(
+        "--admin-port", type=int, default=9090, help="for probes, metrics and the console (%(default)s)"
+    )
+    parser.add_argument(
+        "--drain-delay", type=float, default=0, metavar="SECONDS", help="after SIGTERM, keep accepting this long (0)"
+    )
+    parser.add_argument(
+        "--drain-seconds",
+        type=float,
+        default=35,
+        metavar="SECONDS",
+        help="then wait this long for calls in flight (35)",
+    )
+    options.add_config_arguments(parser, one_server=False)
+    options.add_deployment_arguments(parser)
+
+
+async def run(args: argparse.Namespace) -> int:
+    if args.demo:
+        args.layers = [demo.write_if_absent(), *(args.layers or ())]
+    runtime = Runtime(options.sources(args), routes=args.route, replicas=args.replicas)
+    _allow_many_sockets()
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(tracing.exporting())
+        admin = web.AppRunner(make_app(runtime), access_log=None, keepalive_timeout=75, shutdown_timeout=1)
+        await admin.setup()
+        stack.push_async_callback(admin.cleanup)
+        stack.push_async_callback(runtime.close)
+        with _binding("--port", args.host, args.port):
+            port = await runtime.front.listen(args.host, args.port)
+        with _binding("--admin-port", args.host, args.admin_port):
+            await web.TCPSite(admin, args.host, args.admin_port).start()
+        url, admin_url = _url(args.host, port), _url(args.host, admin.addresses[0][1])
+        logger.info("Serving MCP on %s, and the admin port on %s", url, admin_url)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(runtime.run()), group.create_task(_when_warm(runtime, args, url, admin_url))]
+            received = await signals.get()
+            # Ctrl-C has no load balancer to wait for.
+            await _drain(runtime, signals, args.drain_delay if received == signal.SIGTERM else 0, args.drain_seconds)
+            for task in tasks:
+                task.cancel()
+    return 0
+
+
+async def _when_warm(runtime: Runtime, args: argparse.Namespace, url: str, admin_url: str) -> None:
+    await runtime.warm.wait()
+    # The libraries' few hundred thousand objects would otherwise be walked by every full collection, mid-request.
+    gc.collect()
+    gc.freeze()
+    if args.demo:
+        print(demo.welcome(runtime.status(), url, admin_url, runtime.plan.settings.sse_path_suffix), flush=True)
+
+
+async def _drain(runtime: Runtime, signals: asyncio.Queue[int], delay: float, seconds: float) -> None:
+    runtime.stopping = True
+    logger.info("Shutting down: calls in flight will finish first. A second signal stops at once.")
+
+    async def gracefully() -> None:
+        await asyncio.sleep(delay)
+        await runtime.front.drain(seconds)
+
+    racers = [asyncio.create_task(gracefully()), asyncio.create_task(signals.get())]
+    await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+    for racer in racers:
+        racer.cancel()
+    await runtime.front.drain(0)
+
+
+@contextmanager
+def _binding(flag: str, host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError) as error:
+        cause = str(getattr(error, "strerror", error)).rpartition(": ")[2]
+        raise Fault(f"Cannot listen on {host}:{port} ({cause}). Choose another with {flag}, or check --host.") from None
+
+
+def _url(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _allow_many_sockets() -> None:
+    """The usual soft limit of 1,024 files is far below `limits.maxStreams`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 65_536 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

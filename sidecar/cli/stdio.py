@@ -1,0 +1,67 @@
+"""`mcp-sidecar stdio`."""
+
+import argparse
+import asyncio
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from sidecar.cli import options
+from sidecar.cli.entry import choose, read_once
+from sidecar.config.document import Document, Place
+from sidecar.config.entries import Entry
+from sidecar.config.validation import validate
+from sidecar.errors import Fault
+from sidecar.runtime.host import ReplicaHost
+from sidecar.runtime.instance import Instance
+from sidecar.servers import Host, registry
+from sidecar.transport import stdio
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config_arguments(parser)
+
+
+async def run(args: argparse.Namespace) -> int:
+    with stdio.claim_stdout() as output:
+        if not options.has_config(args) and (entry := _from_environment()):
+            await _serve(entry, Host(entry.name, serving=True), output)
+            return 0
+        async with read_once(args, serving=True) as (plan, surroundings):
+            entry = choose(plan, args.server)
+            await surroundings.link.configure(plan.settings.redis)
+            await _serve(entry, ReplicaHost(entry.name, surroundings), output)
+    return 0
+
+
+async def _serve(entry: Entry, host: Host, output: BinaryIO) -> None:
+    instance = Instance(entry, host)
+
+    async def start() -> None:
+        await instance.start()
+        instance.run()
+
+    # Desktop clients give up on a slow handshake, so it does not wait for the backends.
+    starting = asyncio.create_task(start())
+    try:
+        await stdio.serve(instance.dispatcher, host.limits, output)
+    finally:
+        starting.cancel()
+        try:
+            with suppress(asyncio.CancelledError):
+                await starting
+        finally:
+            await instance.close()
+
+
+def _from_environment() -> Entry | None:
+    for name in registry.registered():
+        try:
+            server_type = registry.load(name)
+        except Fault:
+            continue
+        if (config := server_type.config_from_environment(os.environ)) is not None:
+            place = Place(Document("the environment", config))
+            return Entry(name, name, "/", place, config=validate(server_type.config_model, config, place, Path.cwd()))
+    return None

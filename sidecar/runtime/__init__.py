@@ -1,0 +1,1 @@
+"""Desired configuration in, running servers out."""

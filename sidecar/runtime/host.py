@@ -1,0 +1,111 @@
+"""The host that servers get here: leases and notices through Redis, and the gateway's view from the configuration."""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from sidecar.config import Limits
+from sidecar.config.fronted import Fronted
+from sidecar.servers import GATEWAY_CHANGED, Host
+from sidecar.transport.redis_link import RedisAway, RedisLink
+
+logger = logging.getLogger(__name__)
+
+_NOTICES = "mcp-sidecar:notices"
+_LEASE = "mcp-sidecar:lease:"
+_LEASE_MILLISECONDS = 10_000  # How long a killed holder keeps the others waiting.
+_IF_HELD = 'if redis.call("get", KEYS[1]) == ARGV[1] then return redis.call({}) end'
+_RENEW = _IF_HELD.format(f'"pexpire", KEYS[1], {_LEASE_MILLISECONDS}')
+_RELEASE = _IF_HELD.format('"del", KEYS[1]')
+
+
+class Surroundings:
+    """What all of a process's hosts share."""
+
+    def __init__(self, link: RedisLink, *, serving: bool) -> None:
+        self.link, self.serving = link, serving
+        self.limits = Limits()
+        self.fronted = Fronted(complete=False)
+        self._process = secrets.token_hex(8)
+        self._listeners: list[tuple[str, Callable[[], None]]] = []
+        link.listen(_NOTICES, self._on_notice)
+
+    def update(self, limits: Limits, fronted: Fronted) -> None:
+        changed = fronted != self.fronted
+        self.limits, self.fronted = limits, fronted
+        if changed:
+            self._call_back(GATEWAY_CHANGED)
+
+    async def notify(self, topic: str) -> None:
+        with suppress(RedisAway):
+            await self.link.command("PUBLISH", _NOTICES, f"{self._process} {topic}")
+
+    def listen(self, topic: str, callback: Callable[[], None]) -> Callable[[], None]:
+        listener = topic, callback
+        self._listeners.append(listener)
+
+        def stop() -> None:
+            self._listeners = [other for other in self._listeners if other is not listener]
+
+        return stop
+
+    def _on_notice(self, message: bytes) -> None:
+        sender, _, topic = message.decode(errors="replace").partition(" ")
+        if sender != self._process:
+            self._call_back(topic)
+
+    def _call_back(self, topic: str) -> None:
+        for callback in [callback for wanted, callback in self._listeners if wanted == topic]:
+            try:
+                callback()
+            except Exception:
+                logger.exception("A server crashed on a notice")
+
+
+class ReplicaHost(Host):
+    def __init__(self, name: str, surroundings: Surroundings) -> None:
+        super().__init__(name, release=os.environ.get("MCP_SIDECAR_RELEASE", ""), serving=surroundings.serving)
+        self._surroundings = surroundings
+
+    @property
+    def limits(self) -> Limits:
+        return self._surroundings.limits
+
+    @asynccontextmanager
+    async def lease(self, name: str) -> AsyncIterator[bool]:
+        link, key, token = self._surroundings.link, _LEASE + name, secrets.token_hex(8)
+        await link.first_try()
+        try:
+            won = bool(await link.command("SET", key, token, "NX", "PX", _LEASE_MILLISECONDS))
+        except RedisAway:
+            won = True
+        if not won:
+            yield False
+            return
+
+        async def renew() -> None:
+            while True:
+                await asyncio.sleep(_LEASE_MILLISECONDS / 3000)
+                with suppress(RedisAway):
+                    await link.command("EVAL", _RENEW, 1, key, token)
+
+        renewing = asyncio.create_task(renew())
+        try:
+            yield True
+        finally:
+            renewing.cancel()
+            with suppress(RedisAway):
+                await link.command("EVAL", _RELEASE, 1, key, token)
+
+    async def notify(self, topic: str) -> None:
+        await self._surroundings.link.first_try()
+        await self._surroundings.notify(topic)
+
+    def listen(self, topic: str, callback: Callable[[], None]) -> Callable[[], None]:
+        return self._surroundings.listen(topic, callback)
+
+    async def fronted(self) -> Fronted:
+        return self._surroundings.fronted

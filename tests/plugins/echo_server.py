@@ -1,0 +1,69 @@
+"""A server type that the tests register through the entry-point group, and steer through files."""
+
+import asyncio
+import uuid
+from pathlib import Path
+
+from sidecar.config import LocalPath, Model
+from sidecar.servers import Fault, Health, Server, ToolResult
+
+
+class EchoConfig(Model):
+    greeting: str = ""
+    volume: int = 1
+    needs_file: LocalPath | None = None  # `start` fails until it exists.
+    waits_for_file: LocalPath | None = None  # `start` waits until it exists.
+    dangerous: bool = False
+
+
+async def appears(path):
+    Path(f"{path}.awaited").touch()
+    while not Path(path).exists():
+        await asyncio.sleep(0.01)
+
+
+class Echo(Server[EchoConfig]):
+    config_model = EchoConfig
+
+    def __init__(self, config, host):
+        super().__init__(config, host)
+        self.id, self.closed = uuid.uuid4().hex, False
+
+    @property
+    def instructions(self):
+        return "Echoes."
+
+    @property
+    def needs_access(self):
+        return "dangerous" if self.config.dangerous else None
+
+    def tools(self):
+        names = ("echo", "describe", "fault", "crash", "raw")
+        return [{"name": name, "description": name, "inputSchema": {"type": "object"}} for name in names]
+
+    async def start(self):
+        if self.config.needs_file and not self.config.needs_file.exists():
+            raise Fault("The needed file is missing.")
+        if self.config.waits_for_file:
+            await appears(self.config.waits_for_file)
+
+    async def close(self):
+        self.closed = True
+
+    def health(self):
+        return Health(tools=5, details={"instance": self.id})
+
+    async def call(self, name, arguments, caller):
+        if "after" in arguments:
+            await appears(arguments["after"])
+        if self.closed or name == "crash":
+            raise RuntimeError("a private detail")
+        if name == "fault":
+            raise Fault("It cannot be done.")
+        if name == "raw":
+            return ToolResult(arguments["result"])
+        if name == "describe":
+            allowed = [tool for tool in arguments.get("tools", ()) if caller.allows(tool)]
+            facts = {"caller": caller.name, "allowed": allowed, "options": dict(caller.options)}
+            return ToolResult({"content": [], "structuredContent": facts})
+        return ToolResult.text(self.config.greeting + arguments.get("text", "") * arguments.get("times", 1))
