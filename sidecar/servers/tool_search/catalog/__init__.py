@@ -1,0 +1,1 @@
+"""The in-memory read copy of the collection."""

@@ -1,0 +1,1 @@
+"""Pure functions from a query and a catalog to an order."""

@@ -1,0 +1,39 @@
+"""Finding the tools that a query names exactly."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sidecar.servers.tool_search.config import SEPARATOR
+
+_LONGEST_QUERY = 300
+
+
+class NameIndex:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        keys = np.array([hash(_tail(name)) for name in names], np.int64)
+        self._order = np.argsort(keys, kind="stable")
+        self._keys = keys[self._order]
+
+    def rows(self, query: str) -> dict[int, int]:
+        """Each row that the query names, with or without its server, and how closely: 4 is letter for letter."""
+        if len(query) > _LONGEST_QUERY:
+            return {}
+        query = query.strip().strip("`'\"")
+        key, found = hash(_tail(query)), {}
+        at = int(self._keys.searchsorted(key))
+        while at < len(self._keys) and self._keys[at] == key:
+            row = int(self._order[at])
+            name = self._names[row]
+            forms = (name, name.partition(SEPARATOR)[2] or name)
+            closeness = [query == form for form in forms] + [query.casefold() == form.casefold() for form in forms]
+            if any(closeness):
+                found[row] = len(closeness) - closeness.index(True)
+            at += 1
+        return found
+
+
+def _tail(name: str) -> str:
+    """The same for a name with its server and without."""
+    return name.rpartition(SEPARATOR)[2].lstrip("_").casefold()

@@ -1,0 +1,1 @@
+"""Filling the collection from files and live servers."""

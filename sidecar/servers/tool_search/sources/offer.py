@@ -1,0 +1,107 @@
+"""The tools that a source has to offer, checked one by one so that a bad one costs only itself."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from sidecar.servers.tool_search.background import paced
+from sidecar.servers.tool_search.ranking.text import description_of, embedded_text
+from sidecar.servers.tool_search.store.rows import MAX_METADATA_BYTES, definition_digest, digest, unstamped
+from sidecar.telemetry.redaction import quote
+
+MAX_NAME_CHARS = 256
+MAX_DEFINITION_BYTES = MAX_METADATA_BYTES - 1536  # The rest is for the stamp.
+_MAX_DEPTH = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    definition: dict[str, Any]
+    digest: str
+    text: str  # What is embedded.
+    text_digest: str
+
+    @classmethod
+    def of(cls, definition: dict[str, Any], content: str) -> "Tool":
+        text = embedded_text(definition["name"], description_of(definition) or content)
+        return cls(definition["name"], definition, definition_digest(definition), text, digest(text.encode()))
+
+
+@dataclass
+class Offer:
+    tools: dict[str, Tool] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    spared: set[str] = field(default_factory=set)  # The names of bad tools: their last good rows stay.
+    complete: bool = True  # False if part of the source could not be read: absence then proves nothing.
+
+    def keep(self, definition: dict[str, Any], content: str, place: str) -> None:
+        """Add a definition just as it is. `content` stands in for a missing description."""
+        try:
+            tool = Tool.of(_storable(definition), content)
+        except ValueError as error:
+            self._refuse(definition["name"], place, error)
+            return
+        if self.tools.setdefault(tool.name, tool).digest != tool.digest:
+            self.problems.append(f"{place}: a second tool is named {quote(tool.name)}, and was left out. Rename one.")
+
+    def take(self, items: Iterable[tuple[str, Any]], prefix: str = "") -> None:
+        """Add definitions in MCP's, OpenAI's or Anthropic's shape, each given with the place it came from."""
+        for place, item in paced(items):
+            if isinstance(item, dict) and "name" not in item and isinstance(item.get("function"), dict):
+                item = {**item["function"], "type": "function"}
+            name = item.get("name") if isinstance(item, dict) else None
+            name = str(name) if type(name) is int else name
+            if not isinstance(name, str) or not name.strip():
+                self.problems.append(f"{place} is not a tool: it needs a name, and should have a description.")
+                continue
+            name = prefix + name.strip()
+            try:
+                self.keep(_as_mcp(name, item), "", place)
+            except ValueError as error:
+                self._refuse(name, place, error)
+
+    def _refuse(self, name: str, place: str, error: ValueError) -> None:
+        self.spared.add(name)
+        self.problems.append(f"{place}: tool {quote(name, limit=100)} was left out: {error}.")
+
+
+def _as_mcp(name: str, item: dict[str, Any]) -> dict[str, Any]:
+    if len(name) > MAX_NAME_CHARS or not name.isprintable():
+        raise ValueError(f"its name must be one line of at most {MAX_NAME_CHARS} printable characters")
+    definition = {**unstamped(item), "name": name}
+    if definition.get("inputSchema") is None:
+        schemas = [definition.pop(key, None) for key in ("input_schema", "parameters")]
+        definition["inputSchema"] = schemas[0] or schemas[1] or {"type": "object"}
+        for key in ("type", "strict", "cache_control", "defer_loading"):  # These speak to a model's API.
+            definition.pop(key, None)
+    for key, kind, wanted in (
+        ("description", str, "text"),
+        ("inputSchema", dict, "an object"),
+        ("_meta", dict, "an object"),
+    ):
+        if definition.get(key) is None:
+            definition.pop(key, None)
+        elif not isinstance(definition[key], kind):
+            raise ValueError(f"its {key} must be {wanted}")
+    return definition
+
+
+def _storable(definition: dict[str, Any]) -> dict[str, Any]:
+    try:
+        written = orjson.dumps(definition, option=orjson.OPT_NON_STR_KEYS)
+    except orjson.JSONEncodeError as error:
+        raise ValueError(f"it holds a value that cannot be stored as JSON ({quote(error)}). Remove it") from None
+    if len(written) > MAX_DEFINITION_BYTES:
+        raise ValueError(f"it is {len(written):,} bytes, and the limit is {MAX_DEFINITION_BYTES:,}. Shorten it")
+    stored: dict[str, Any] = orjson.loads(written)  # As it will be read back, so that its digest holds.
+    if written.count(b"{") + written.count(b"[") > _MAX_DEPTH and _depth(stored) > _MAX_DEPTH:
+        raise ValueError(f"it is nested over {_MAX_DEPTH} deep. Flatten it")
+    return stored
+
+
+def _depth(value: Any) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)

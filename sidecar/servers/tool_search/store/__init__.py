@@ -1,0 +1,1 @@
+"""The collection in Milvus: how it is reached, and what its rows hold."""
