@@ -1,0 +1,5 @@
+"""The server type `embedding-search`: transcript segments in a Turso (libSQL) database."""
+
+from sidecar.servers.embedding_search.server import EmbeddingSearch
+
+__all__ = ["EmbeddingSearch"]

@@ -1,0 +1,254 @@
+"""The tool `search_embeddings`, and the health of what is behind it."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import orjson
+
+from sidecar.config import Finding
+from sidecar.embeddings import Embedder, InputRefused, Vector
+from sidecar.errors import Fault
+from sidecar.servers.abilities import Explanation, Hit, IndexReport, IndexRequest
+from sidecar.servers.caller import Caller
+from sidecar.servers.contract import Health, Server, ToolResult
+from sidecar.servers.embedding_search.config import Config, from_environment
+from sidecar.servers.embedding_search.database import Database
+from sidecar.servers.embedding_search.loading import Loader
+from sidecar.servers.embedding_search.search import INDEX, Match, Segments
+from sidecar.servers.host import Host
+from sidecar.servers.results_format import results_reply
+
+_NO_MATCH = "No matching transcript segments found."
+_LIMIT, _MIN_SCORE = 5, 0.5
+_PROBE_SECONDS = 5  # How long a probe may take, and how often a backend that failed gets one.
+_LOOK_SECONDS = 30
+
+_TOOL: dict[str, Any] = {
+    "name": "search_embeddings",
+    "description": "Find the transcript segments that are closest in meaning to a question, best first.",
+    "inputSchema": {
+        "type": "object",
+        "properties": {
+            "question": {"type": "string", "description": "What to look for, in plain words"},
+            "limit": {
+                "type": "number",
+                "description": f"The most segments to return (default {_LIMIT})",
+                "minimum": 1,
+                "maximum": 50,
+            },
+            "min_score": {
+                "type": "number",
+                "description": f"The least similarity that counts as a match (default {_MIN_SCORE})",
+                "minimum": 0,
+                "maximum": 1,
+            },
+        },
+        "required": ["question"],
+    },
+    "annotations": {"readOnlyHint": True},
+}
+
+
+class EmbeddingSearch(Server[Config]):
+    config_model = Config
+
+    def __init__(self, config: Config, host: Host) -> None:
+        super().__init__(config, host)
+        self._database = Database(config.database, server=host.name)
+        self._segments = Segments(self._database)
+        self._embedder = Embedder(config.embedding, server=host.name)
+        self._faults: dict[str, str] = {}  # By backend.
+        self._dimensions: int | None = None  # The model's, once it has answered.
+        self._probes = itertools.count()
+
+    @classmethod
+    def config_from_environment(cls, environ: Mapping[str, str]) -> Mapping[str, Any] | None:
+        return from_environment(environ)
+
+    @property
+    def instructions(self) -> str | None:
+        return self.config.description
+
+    def tools(self) -> Sequence[Mapping[str, Any]]:
+        return [_TOOL]
+
+    async def call(self, name: str, arguments: Mapping[str, Any], caller: Caller) -> ToolResult:
+        question = self._question(arguments.get("question"))
+        limit = int(_number(arguments.get("limit"), "limit", _LIMIT))
+        matches = await self._search(question, limit, _number(arguments.get("min_score"), "min_score", _MIN_SCORE))
+        if caller.options.get("format") == "results":
+            return results_reply(question, ((_title(match), match["segment_text"]) for match in matches))
+        skipped = len(self._segments.malformed)
+        return ToolResult.text(
+            orjson.dumps(matches).decode() if matches else _NO_MATCH,
+            meta={"mcp-sidecar/skippedRows": skipped} if skipped else None,
+        )
+
+    async def explain(self, query: str, limit: int | None, caller: Caller) -> Explanation:
+        if not caller.allows(_TOOL["name"]):
+            return Explanation([], f"This consumer may not call {_TOOL['name']}.", key="segments")
+        matches = await self._search(self._question(query), int(_number(limit, "limit", _LIMIT)), -1)
+        hits = [
+            Hit(_title(match), match["segment_text"], match["similarity"], match, {"semantic": match["similarity"]})
+            for match in matches
+            if match["similarity"] >= _MIN_SCORE
+        ]
+        note = ""
+        if matches and not hits:
+            note = (
+                f"The best similarity is {matches[0]['similarity']:.2f}, under the default min_score of {_MIN_SCORE}."
+            )
+        return Explanation(hits, note, key="segments")
+
+    async def index(self, request: IndexRequest, progress: Callable[[int, int], None]) -> IndexReport:
+        return await Loader(self._database, self._segments, self._embedder).load(request, progress)
+
+    async def start(self) -> None:
+        await self._probe(_PROBE_SECONDS)
+
+    async def run(self) -> None:
+        surveyed = False
+        while True:
+            if not (surveyed or self._faults):
+                with suppress(Fault):
+                    await self._survey()
+                    surveyed = True
+            await asyncio.sleep(_PROBE_SECONDS)
+            if self._faults or time.monotonic() - self._segments.looked_at > _LOOK_SECONDS:
+                await self._probe(_PROBE_SECONDS)
+
+    async def close(self) -> None:
+        await self._segments.close()
+        await self._database.close()
+        await self._embedder.close()
+
+    def health(self) -> Health:
+        layout, malformed = self._segments.layout, len(self._segments.malformed)
+        return Health(
+            state="degraded" if self._faults else "serving",
+            reason=" ".join(self._faults.values()),
+            tools=0 if self._faults else max(layout.rows - malformed, 0),
+            warnings=self._warnings(),
+            details={"segments": layout.rows, "malformedRows": malformed, "vectorIndex": layout.indexed},
+        )
+
+    async def check(self) -> Sequence[Finding]:
+        await self._probe(self.host.limits.search_seconds)
+        findings = [Finding("error", fault) for fault in self._faults.values()]
+        if "embedding" not in self._faults:
+            findings.append(Finding("ok", f"The embedding model gives vectors of {self._dimensions} dimensions."))
+        if "database" not in self._faults:
+            await self._survey()
+            layout = self._segments.layout
+            how = f"searched through {INDEX}" if layout.indexed else "scanned for each search"
+            findings.append(Finding("ok", f"{self._database} holds {layout.rows:,} embeddings, {how}."))
+        return [*findings, *(Finding("warning", warning) for warning in self._warnings())]
+
+    def _warnings(self) -> list[str]:
+        if "database" in self._faults:
+            return []
+        if bad := self._segments.malformed:
+            ids = ", ".join(map(str, bad[:10])) + (", …" if len(bad) > 10 else "")
+            return [
+                f"{self._database} has malformed embeddings, which searches skip: {len(bad):,} (id {ids}). They are "
+                "not vectors, are all zero, or have another length. Delete them, and run `mcp-sidecar index` again."
+            ]
+        if unindexed := self._segments.layout.unindexed:
+            return [
+                f"{self._database} has {unindexed:,} embeddings that are not in its vector index, so each search scans "
+                f"the table instead. Run `REINDEX {INDEX}`."
+            ]
+        if not self._segments.layout.rows:
+            return [f"{self._database} holds no embeddings, so nothing is found. Fill it with `mcp-sidecar index`."]
+        return []
+
+    def _question(self, question: object) -> str:
+        if not isinstance(question, str) or not question.strip():
+            raise Fault("question is required, and must be text that is not empty.")
+        if len(question) > (most := self.host.limits.max_query_chars):
+            raise Fault(f"question is longer than {most:,} characters (limits.maxQueryChars). Shorten it.")
+        return question
+
+    async def _search(self, question: str, limit: int, min_score: float) -> list[Match]:
+        seconds = self.host.limits.search_seconds
+        deadline, within = asyncio.get_running_loop().time() + seconds, f"{seconds:g} s (limits.searchSeconds)"
+        vector = self._embedder.cached_query(question)
+        if vector is None:
+            vector = await self._embed(question, deadline, within)
+        async with self._using("database", deadline, within):
+            return await self._segments.nearest(vector, limit, min_score)
+
+    async def _embed(self, text: str, deadline: float, within: str) -> Vector:
+        async with self._using("embedding", deadline, within):
+            vector = await self._embedder.embed_query(text)
+        self._dimensions = len(vector)
+        return vector
+
+    async def _probe(self, seconds: float) -> None:
+        deadline, within = asyncio.get_running_loop().time() + seconds, f"{seconds:g} s"
+
+        async def embedding() -> None:
+            if self._dimensions is None or "embedding" in self._faults:
+                with suppress(Fault):  # A new text each time, so that the cache cannot answer.
+                    await self._embed(f"health check {next(self._probes)}", deadline, within)
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(embedding())
+            with suppress(Fault):
+                async with self._using("database", deadline, within):
+                    await self._segments.look()
+                    if self._dimensions:
+                        await self._segments.check_dimensions(self._dimensions)
+        # On the first probe, the model's length has only now become known.
+        if self._dimensions and "database" not in self._faults:
+            with suppress(Fault):
+                async with self._using("database", deadline + seconds, within):
+                    await self._segments.check_dimensions(self._dimensions)
+
+    async def _survey(self) -> None:
+        layout = self._segments.layout
+        # An index admits no malformed row.
+        if not layout.indexed and (dimensions := layout.dimensions or self._dimensions):
+            await self._segments.survey(dimensions)
+
+    @asynccontextmanager
+    async def _using(self, backend: str, deadline: float, within: str) -> AsyncIterator[None]:
+        """Bound the use of a backend, and keep its outcome for `health`."""
+        try:
+            async with asyncio.timeout_at(deadline):
+                yield
+        except TimeoutError:
+            self._faults[backend] = (
+                f"{self._database} did not answer within {within}. Check its load, or give it a vector index."
+                if backend == "database"
+                else f"The embedding model did not answer within {within}. Check its load, and the network."
+            )
+            raise Fault(self._faults[backend]) from None
+        except Fault as fault:
+            if not isinstance(fault, InputRefused):
+                self._faults[backend] = str(fault)
+            raise
+        self._faults.pop(backend, None)
+
+
+def _number(value: Any, name: str, default: float) -> float:
+    if value is None:
+        return default
+    schema = _TOOL["inputSchema"]["properties"][name]
+    # Models often quote a number.
+    with suppress(ValueError, OverflowError):
+        if type(value) in (int, float, str) and schema["minimum"] <= float(value) <= schema["maximum"]:
+            return float(value)
+    raise Fault(f"{name} must be a number from {schema['minimum']} to {schema['maximum']}.")
+
+
+def _title(match: Match) -> str:
+    start = match["start_time"]
+    if not isinstance(start, int | float) or not 0 <= start < 1e9:
+        return match["episode_title"]
+    minutes, seconds = divmod(int(start), 60)
+    return f"{match['episode_title']} ({minutes // 60}:{minutes % 60:02}:{seconds:02})"
