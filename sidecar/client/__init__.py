@@ -4,5 +4,6 @@ from sidecar.client.connection import Connection
 from sidecar.client.endpoint import Endpoint
 from sidecar.client.errors import ClientError
 from sidecar.client.servers_file import ServersFile, read_servers_file
+from sidecar.client.tools import MCPBaseTool, MCPSearchTool
 
-__all__ = ["ClientError", "Connection", "Endpoint", "ServersFile", "read_servers_file"]
+__all__ = ["ClientError", "Connection", "Endpoint", "MCPBaseTool", "MCPSearchTool", "ServersFile", "read_servers_file"]

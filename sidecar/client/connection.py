@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self
@@ -10,6 +11,7 @@ import orjson
 
 from sidecar.client.endpoint import Endpoint
 from sidecar.client.errors import ClientError, SessionLost, timed_out
+from sidecar.telemetry.redaction import quote
 
 if TYPE_CHECKING:
     from sidecar.client.session import Session
@@ -66,6 +68,11 @@ class Connection:
     async def call_tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The whole result, `isError` included. A call that may have run is never sent again."""
         params = {"name": name, "arguments": dict(arguments or {})}
+        try:
+            json.dumps(params, ensure_ascii=False, allow_nan=False).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            # The SDK would find this out in the task that writes every request, and end the session.
+            raise ClientError(f"The arguments cannot be written as JSON ({quote(error)}). Mend them.") from None
         async with self._deadline():
             try:
                 result = await self._request("tools/call", params)
