@@ -9,14 +9,18 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).resolve().parents[1]
+EXTRAS = ("dev", "otel", "turso")
 HEADER = "# The versions that the tests pass with. Written by `make constraints`.\n"
+
+
+def declared(extras: Iterable[str]) -> list[str]:
+    project = loads((ROOT / "pyproject.toml").read_text())["project"]
+    return project["dependencies"] + [line for extra in extras for line in project["optional-dependencies"][extra]]
 
 
 def required(extras: Iterable[str] = ()) -> dict[str, metadata.Distribution]:
     """Every installed distribution that the project needs, directly or not."""
-    project = loads((ROOT / "pyproject.toml").read_text())["project"]
-    lines = project["dependencies"] + [line for extra in extras for line in project["optional-dependencies"][extra]]
-    pending, seen, found = [(line, "") for line in lines], set(), {}
+    pending, seen, found = [(line, "") for line in declared(extras)], set(), {}
     while pending:
         line, extra = pending.pop()
         requirement = Requirement(line)
@@ -35,5 +39,5 @@ def required(extras: Iterable[str] = ()) -> dict[str, metadata.Distribution]:
 
 
 if __name__ == "__main__":
-    pins = [f"{name}=={found.version}\n" for name, found in sorted(required(["dev", "otel", "turso"]).items())]
+    pins = [f"{name}=={found.version}\n" for name, found in sorted(required(EXTRAS).items())]
     (ROOT / "constraints.txt").write_text(HEADER + "".join(pins))

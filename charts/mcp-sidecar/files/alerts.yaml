@@ -37,7 +37,12 @@ groups:
       description: /status shows a backend's fault. If it shows none, a client is sending bad arguments.
 
   - alert: McpSidecarInternalErrors
-    expr: sum by (namespace, job, server) (rate(mcp_sidecar_requests_total{job="mcp-sidecar", outcome="internal_error"}[10m])) > 0
+    # The series is born with the first error, which `increase` alone would miss.
+    expr: |
+      sum by (namespace, job, server) (
+        increase(mcp_sidecar_requests_total{job="mcp-sidecar", outcome="internal_error"}[10m]) > 0
+        or mcp_sidecar_requests_total{job="mcp-sidecar", outcome="internal_error"}
+          unless mcp_sidecar_requests_total{job="mcp-sidecar", outcome="internal_error"} offset 10m)
     labels: {severity: warning}
     annotations:
       summary: "{{ $labels.server }} hit a bug"
