@@ -6,6 +6,7 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
+from sidecar.admin.console import add_console
 from sidecar.admin.state_metrics import StateCollector
 from sidecar.runtime.service import Runtime
 from sidecar.telemetry.metrics import REGISTRY
@@ -32,4 +33,5 @@ def make_app(runtime: Runtime) -> web.Application:
 
     app = web.Application()
     app.add_routes(web.get(f"/{handler.__name__}", handler) for handler in (healthz, readyz, status, metrics))
+    add_console(app, runtime)
     return app
