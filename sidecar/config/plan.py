@@ -48,7 +48,7 @@ class Plan:
 
 
 def make_plan(layers: Sequence[Layer], resolver: Resolver, model_of: ModelOf, before: Plan | None = None) -> Plan:
-    earlier = before.readings if before and before.readings else [Reading(layer) for layer in layers]
+    earlier = before.readings if before and before.readings else [Reading(layer.emptied("")) for layer in layers]
     readings = tuple(_read(layer, old, resolver, model_of) for layer, old in zip(layers, earlier, strict=True))
     findings = [finding for reading in readings for finding in reading.findings]
     entries: list[Entry] = []

@@ -117,7 +117,8 @@ class Runtime:
             (state, _, health), entry = state_of(post), post.entry
             level = logging.WARNING if state in ("degraded", "failed") else logging.INFO
             text = f"Server {entry.name} on {entry.path or 'no path'} is {state}. {health.reason}".strip()
-            lines[id(post.instance), text] = level, text
+            if state != "starting":
+                lines[id(post.instance), text] = level, text
         if self._link.settled:
             lines["redis"] = logging.INFO, "Redis is connected."
         for key, (level, text) in lines.items():

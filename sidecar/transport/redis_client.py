@@ -1,5 +1,6 @@
 """Reaching Redis: plain or TLS, direct or through Sentinel, and wording what goes wrong."""
 
+import asyncio
 from typing import Any
 
 from redis import exceptions
@@ -13,7 +14,7 @@ from sidecar.errors import Fault
 from sidecar.telemetry.redaction import quote
 
 FAILURES = (exceptions.RedisError, OSError, Fault)
-_TIMEOUT_SECONDS = 3
+TIMEOUT_SECONDS = 3
 _CONNECTIONS = 16
 
 
@@ -27,19 +28,24 @@ def connect(config: RedisConfig, address: Address, *, to_sentinel: bool = False)
     pool = BlockingConnectionPool(
         connection_class=SSLConnection if config.tls else Connection,
         max_connections=_CONNECTIONS,
-        timeout=_TIMEOUT_SECONDS,
+        timeout=None,
         host=address.host,
         port=address.port,
         db=0 if to_sentinel else config.db,
         username=account.username or None,
         password=account.password.get_secret_value() or None,
-        socket_timeout=_TIMEOUT_SECONDS,
-        socket_connect_timeout=_TIMEOUT_SECONDS,
+        # Its own timeout uses `wait_for`, which on Python 3.11 can swallow a cancellation. Callers set a deadline.
+        socket_timeout=None,
         retry=Retry(NoBackoff(), 0),
         protocol=2,
         **options,
     )
     return Redis.from_pool(pool)
+
+
+async def execute(client: Redis, *arguments: str | bytes | int) -> Any:
+    async with asyncio.timeout(TIMEOUT_SECONDS):
+        return await client.execute_command(*arguments)  # type: ignore[no-untyped-call]
 
 
 async def locate(config: RedisConfig) -> Address:
@@ -51,7 +57,7 @@ async def locate(config: RedisConfig) -> Address:
     for address in config.sentinel.addresses:
         try:
             async with connect(config, address, to_sentinel=True) as sentinel:
-                found = await sentinel.execute_command("SENTINEL", "get-master-addr-by-name", config.sentinel.master)  # type: ignore[no-untyped-call]
+                found = await execute(sentinel, "SENTINEL", "get-master-addr-by-name", config.sentinel.master)
             if found:
                 return Address(found[0].decode(), int(found[1]))
             causes.append(f"{quote(address)} knows no master of that name")
@@ -81,8 +87,8 @@ async def check(config: RedisConfig) -> Finding:
         address = await locate(config)
         async with connect(config, address) as client:
             for channel in ("mcp-server-sse:check", "mcp-sidecar:check"):
-                await client.publish(channel, b"")
-            await client.get("mcp-sidecar:check")
+                await execute(client, "PUBLISH", channel, b"")
+            await execute(client, "GET", "mcp-sidecar:check")
     except FAILURES as error:
         return Finding("error", explain(config, error))
     return Finding("ok", f"Redis at {quote(address)} answers.")

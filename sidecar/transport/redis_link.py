@@ -88,7 +88,7 @@ class RedisLink:
             raise RedisAway(self.problem or "Redis is not connected yet.")
         config = self.config
         try:
-            return await self._client.execute_command(*arguments)  # type: ignore[no-untyped-call]
+            return await redis_client.execute(self._client, *arguments)
         except redis_client.FAILURES as error:
             raise RedisAway(redis_client.explain(config, error)) from None
 
@@ -111,7 +111,8 @@ class RedisLink:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _stay_subscribed(self, client: Redis, config: RedisConfig, address: Address) -> None:
-        connection = await client.connection_pool.get_connection()  # type: ignore[no-untyped-call]
+        async with asyncio.timeout(redis_client.TIMEOUT_SECONDS):
+            connection = await client.connection_pool.get_connection()  # type: ignore[no-untyped-call]
         self._changes = dict.fromkeys(self._handlers)
         try:
             async with asyncio.TaskGroup() as group:

@@ -6,8 +6,8 @@ from sidecar.servers import ProtocolError, Server, ToolResult
 class Fixtures(Server):
     def tools(self):
         region = {"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}}
-        schemas = {"test_simple_text": {"type": "object"}, "test_missing_capability": {"type": "object"}}
-        schemas["test_custom_headers"] = region
+        plain = ("test_simple_text", "test_missing_capability", "test_streaming_elicitation", "test_logging_tool")
+        schemas = {name: {"type": "object"} for name in plain} | {"test_custom_headers": region}
         return [{"name": name, "description": name, "inputSchema": schema} for name, schema in schemas.items()]
 
     async def call(self, name, arguments, caller):

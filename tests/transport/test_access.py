@@ -1,0 +1,71 @@
+import pytest
+
+from tests.harness.mcp import echo
+
+A = {"name": "a", "api_key": "key-a", "allow": ["github___*"], "deny": ["*___delete_*"]}
+B = {"name": "b", "api_key": "key-b"}
+TOOLS = ["github___create", "github___delete_repo", "slack___post"]
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+async def describe(service, headers):
+    status, reply = await service.call(tool="describe", headers=headers, tools=TOOLS)
+    facts = reply["result"]["structuredContent"] if status == 200 else None
+    return (facts["caller"], facts["allowed"]) if facts else status
+
+
+async def test_each_key_gets_its_own_tools(replica):
+    service = await replica(echo(access={"consumers": [A, B, {"name": "c", "api_key": "key-c", "allow": []}]}))
+    assert await describe(service, bearer("key-a")) == ("a", ["github___create"])
+    assert await describe(service, {"authorization": "bearer  key-b"}) == ("b", TOOLS)
+    assert await describe(service, bearer("key-c")) == ("c", [])
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{}, bearer(""), bearer("key-"), bearer("kéy"), {"Authorization": "key-a"}, {"X-Mse-Consumer": "a"}],
+)
+async def test_anyone_else_gets_401_on_both_transports(replica, headers):
+    service = await replica(echo(access={"consumers": [A]}))
+    assert await describe(service, headers) == 401
+    async with service.session.get(f"{service.url}/echo/sse", headers=headers) as response:
+        assert (response.status, response.headers["WWW-Authenticate"].split()[0]) == (401, "Bearer")
+
+
+async def test_a_trusted_gateway_names_the_caller_exactly_once(replica):
+    service = await replica(echo(access={"trust_gateway_consumer": True, "consumers": [A, {"name": "keyless"}]}))
+    assert await describe(service, {"X-Mse-Consumer": "keyless"}) == ("keyless", TOOLS)
+    assert await describe(service, bearer("key-a")) == ("a", ["github___create"])
+    for names in (["stranger"], ["keyless, a"], ["keyless", "a"], [""]):
+        assert await describe(service, [("X-Mse-Consumer", name) for name in names]) == 401
+
+
+async def test_removing_a_key_takes_effect_at_the_next_request_even_in_a_session(replica):
+    service = await replica(echo(access={"consumers": [A, B]}))
+    stream = await service.stream(headers=bearer("key-a"))
+    await service.edit(echo(access={"consumers": [B]}, waits_for_file="never"))
+    assert [await service.status_of(path, bearer("key-a")) for path in ("/echo", stream.endpoint)] == [401, 401]
+    assert await service.status_of(headers=bearer("key-b")) == 200
+
+
+async def test_a_malformed_access_closes_the_server(replica):
+    service = await replica(echo(access={"consumers": [A]}))
+    await service.edit(echo(access={"consumers": [A], "consumer": []}))
+    assert (await describe(service, bearer("key-a")), service.entry()["state"]) == (503, "failed")
+    assert "key-a" not in str(service.runtime.status())
+
+
+async def test_a_session_belongs_to_its_server_and_caller_on_every_replica(replica, redis):
+    servers = [echo(name, f"/{name}", access={"consumers": [A, B]}) for name in ("echo", "other")]
+    holder, second = [await replica(*servers, redis={"address": redis.address}) for _ in range(2)]
+    stream = await holder.stream(headers=bearer("key-a"))
+    theirs = await holder.stream(headers=bearer("key-b"))
+    resealed = stream.endpoint.rpartition(".")[0] + "." + theirs.endpoint.rpartition(".")[2]
+    for service in (holder, second):
+        assert await service.status_of(stream.endpoint, bearer("key-b")) == 404
+        assert await service.status_of(resealed, bearer("key-b")) == 404
+        assert await service.status_of(stream.endpoint.replace("/echo", "/other"), bearer("key-a")) == 404
+        assert await service.status_of(stream.endpoint, bearer("key-a")) == 202
