@@ -1,10 +1,10 @@
 """`index` for transcripts: an episode to a transaction, and only what is new."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 
@@ -20,7 +20,9 @@ from sidecar.text import read_text
 _MAX_FILE_BYTES = 256 * 1024 * 1024
 _PROBLEMS_SHOWN = 20  # For each file.
 _ROWS_A_STATEMENT = 200
-_READ_SECONDS = 120
+_STEP_SECONDS = 600
+
+T = TypeVar("T")
 
 _STORED = """SELECT id, CAST(segment_text AS BLOB), start_time, end_time, id IN (SELECT transcript_id FROM embeddings)
 FROM transcripts WHERE episode_title = ? ORDER BY 5 DESC, id"""
@@ -104,12 +106,7 @@ class Loader:
 
     async def _stored(self, title: str) -> list[tuple[Any, ...]]:
         try:
-            async with asyncio.timeout(_READ_SECONDS):
-                return await self._database.read("episode", _STORED, title)
-        except TimeoutError:
-            raise Fault(
-                f"{self._database} did not answer within {_READ_SECONDS} s. Run this again to resume."
-            ) from None
+            return await self._in_time(self._database.read("episode", _STORED, title))
         except Missing:
             self._has_tables = False
             return []
@@ -122,7 +119,7 @@ class Loader:
         times = {segment[2:] for segment in plan.new}
         plan.superseded = {row: when for row, when in plan.superseded.items() if when in times}
         if statements := list(_statements(plan, vectors)):
-            await self._database.write(statements)
+            await self._in_time(self._database.write(statements))
 
     async def _embed(self, segments: list[Segment], advance: Callable[[int], None]) -> dict[Segment, bytes]:
         vectors: dict[Segment, bytes] = {}
@@ -143,9 +140,17 @@ class Loader:
 
     async def _prepare(self, dimensions: int) -> None:
         if not self._has_tables:
-            await self._database.write([(sql, ()) for sql in _schema(dimensions)])
+            await self._in_time(self._database.write([(sql, ()) for sql in _schema(dimensions)]))
             self._has_tables = True
-        await self._segments.check_dimensions(dimensions)
+        await self._in_time(self._segments.check_dimensions(dimensions))
+
+    async def _in_time(self, step: Awaitable[T]) -> T:
+        try:
+            return await asyncio.wait_for(step, _STEP_SECONDS)
+        except TimeoutError:
+            raise Fault(
+                f"{self._database} did not answer within {_STEP_SECONDS} s. Run this again to resume."
+            ) from None
 
 
 def _schema(dimensions: int) -> list[str]:

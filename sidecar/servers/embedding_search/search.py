@@ -42,7 +42,8 @@ _NEAREST = """SELECT CAST(episode_title AS BLOB), CAST(segment_text AS BLOB), st
 FROM (SELECT t.id AS segment, {distance} AS distance FROM {rows} CROSS JOIN transcripts t ON t.id = e.transcript_id
     ORDER BY distance NULLS LAST, segment LIMIT ?2)
 JOIN transcripts ON id = segment WHERE 1 - distance >= ?3 ORDER BY distance, segment"""
-_SCAN = _NEAREST.format(distance=_QUICK, rows="embeddings e")
+_SCAN_PLAIN = _NEAREST.format(distance="vector_distance_cos(embedding, ?1)", rows="embeddings e")
+_SCAN_MIXED = _NEAREST.format(distance=_QUICK, rows="embeddings e")
 _SCAN_AROUND = _NEAREST.format(
     distance=f"iif(e.id IN (SELECT value FROM json_each(?4)), {_CAREFUL}, {_QUICK})", rows="embeddings e"
 )
@@ -55,7 +56,8 @@ _GLANCE = f"""SELECT (SELECT count(*) FROM sqlite_master WHERE type = 'index' AN
     (SELECT count(*) FROM (SELECT id, episode_title, segment_text, start_time, end_time FROM transcripts LIMIT 1))"""
 _UNINDEXED = f"""SELECT (SELECT count(*) FROM embeddings WHERE typeof(embedding) != 'null')
     - (SELECT count(*) FROM {INDEX}_shadow)"""
-_SAMPLE = f"""SELECT {_DIMENSIONS} FROM (SELECT {_VALUE} AS v FROM embeddings WHERE id IN (
+_SAMPLE = f"""SELECT {_DIMENSIONS}, wrapped FROM (SELECT {_VALUE} AS v, {_IS_OBJECT} AS wrapped
+FROM embeddings WHERE id IN (
     SELECT * FROM (SELECT id FROM embeddings ORDER BY id LIMIT 50)
     UNION SELECT * FROM (SELECT id FROM embeddings ORDER BY id DESC LIMIT 50)))"""
 
@@ -89,6 +91,7 @@ class Segments:
         self.layout = Layout()
         self.looked_at = float("-inf")
         self.malformed: list[int] = []
+        self._mixed = False  # Telling the formats apart adds a tenth to a scan, so it waits until one is seen.
         self._survey: asyncio.Task[None] | None = None
 
     async def look(self, *, afresh: bool = False) -> None:
@@ -97,8 +100,10 @@ class Segments:
         if afresh or (bool(has_index), last_id) != (self.layout.indexed, self.layout.last_id):
             [(unindexed,)] = await self._database.read("layout", _UNINDEXED) if has_index else [(0,)]
             [(rows,)] = await self._database.read("layout", "SELECT count(transcript_id) FROM embeddings")
-            sample = Counter(length for (length,) in await self._database.read("layout", _SAMPLE) if length)
-            dimensions = max(sample, key=sample.__getitem__, default=None)
+            sample = await self._database.read("layout", _SAMPLE)
+            self._mixed |= any(wrapped for _, wrapped in sample)
+            lengths = Counter(length for length, _ in sample if length)
+            dimensions = max(lengths, key=lengths.__getitem__, default=None)
             self.layout = Layout(bool(has_index), max(unindexed, 0), last_id, rows, dimensions)
         if self.malformed and self.layout.dimensions:
             among = "id IN (SELECT value FROM json_each(?2))"
@@ -121,6 +126,7 @@ class Segments:
             rows = await self._select(parameters, indexed=self.layout.indexed)
         except BadVector:
             # A new bad row, another model's table, or an index that is gone or takes another type of vector.
+            self._mixed = True
             await self.look(afresh=True)
             await self.check_dimensions(len(vector))
             if not self.layout.indexed:
@@ -154,7 +160,7 @@ class Segments:
             return await self._database.read("search", _INDEXED, *parameters)
         if self.malformed:
             return await self._database.read("search", _SCAN_AROUND, *parameters, orjson.dumps(self.malformed).decode())
-        return await self._database.read("search", _SCAN, *parameters)
+        return await self._database.read("search", _SCAN_MIXED if self._mixed else _SCAN_PLAIN, *parameters)
 
     async def _run_survey(self, dimensions: int) -> None:
         try:

@@ -24,7 +24,7 @@ from sidecar.servers.results_format import results_reply
 
 _NO_MATCH = "No matching transcript segments found."
 _LIMIT, _MIN_SCORE = 5, 0.5
-_PROBE_SECONDS = 5  # How long a probe may take, and how often a backend that failed gets one.
+_PROBE_SECONDS = 5  # How long `start` waits, and how soon a backend that failed is tried again.
 _LOOK_SECONDS = 30
 
 _TOOL: dict[str, Any] = {
@@ -90,7 +90,7 @@ class EmbeddingSearch(Server[Config]):
 
     async def explain(self, query: str, limit: int | None, caller: Caller) -> Explanation:
         if not caller.allows(_TOOL["name"]):
-            return Explanation([], f"This consumer may not call {_TOOL['name']}.", key="segments")
+            return Explanation([], f"This consumer may not call {_TOOL['name']}.", key="results")
         matches = await self._search(self._question(query), int(_number(limit, "limit", _LIMIT)), -1)
         hits = [
             Hit(_title(match), match["segment_text"], match["similarity"], match, {"semantic": match["similarity"]})
@@ -102,7 +102,7 @@ class EmbeddingSearch(Server[Config]):
             note = (
                 f"The best similarity is {matches[0]['similarity']:.2f}, under the default min_score of {_MIN_SCORE}."
             )
-        return Explanation(hits, note, key="segments")
+        return Explanation(hits, note, key="results")
 
     async def index(self, request: IndexRequest, progress: Callable[[int, int], None]) -> IndexReport:
         return await Loader(self._database, self._segments, self._embedder).load(request, progress)
@@ -111,15 +111,9 @@ class EmbeddingSearch(Server[Config]):
         await self._probe(_PROBE_SECONDS)
 
     async def run(self) -> None:
-        surveyed = False
-        while True:
-            if not (surveyed or self._faults):
-                with suppress(Fault):
-                    await self._survey()
-                    surveyed = True
-            await asyncio.sleep(_PROBE_SECONDS)
-            if self._faults or time.monotonic() - self._segments.looked_at > _LOOK_SECONDS:
-                await self._probe(_PROBE_SECONDS)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._watch_database())
+            group.create_task(self._watch_embedding())
 
     async def close(self) -> None:
         await self._segments.close()
@@ -174,8 +168,7 @@ class EmbeddingSearch(Server[Config]):
         return question
 
     async def _search(self, question: str, limit: int, min_score: float) -> list[Match]:
-        seconds = self.host.limits.search_seconds
-        deadline, within = asyncio.get_running_loop().time() + seconds, f"{seconds:g} s (limits.searchSeconds)"
+        deadline, within = _deadline(self.host.limits.search_seconds, " (limits.searchSeconds)")
         vector = self._embedder.cached_query(question)
         if vector is None:
             vector = await self._embed(question, deadline, within)
@@ -188,25 +181,41 @@ class EmbeddingSearch(Server[Config]):
         self._dimensions = len(vector)
         return vector
 
+    async def _watch_database(self) -> None:
+        surveyed = False
+        while True:
+            if not surveyed and "database" not in self._faults:
+                with suppress(Fault):
+                    await self._survey()
+                    surveyed = True
+            await asyncio.sleep(_PROBE_SECONDS)
+            if "database" in self._faults or time.monotonic() - self._segments.looked_at > _LOOK_SECONDS:
+                await self._probe_database(self.host.limits.search_seconds)
+
+    async def _watch_embedding(self) -> None:
+        pause = _PROBE_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            if "embedding" in self._faults:
+                await self._probe_embedding(self.host.limits.search_seconds)
+            # Ever more rarely, or the probes alone would use up a small rate limit.
+            pause = min(2 * pause, 60) if "embedding" in self._faults else _PROBE_SECONDS
+
     async def _probe(self, seconds: float) -> None:
-        deadline, within = asyncio.get_running_loop().time() + seconds, f"{seconds:g} s"
+        await asyncio.gather(self._probe_embedding(seconds), self._probe_database(seconds))
+        # Only now may the model's length be known.
+        if self._dimensions not in (None, self._segments.layout.dimensions) and "database" not in self._faults:
+            await self._probe_database(seconds)
 
-        async def embedding() -> None:
-            if self._dimensions is None or "embedding" in self._faults:
-                with suppress(Fault):  # A new text each time, so that the cache cannot answer.
-                    await self._embed(f"health check {next(self._probes)}", deadline, within)
+    async def _probe_embedding(self, seconds: float) -> None:
+        with suppress(Fault):  # A new text each time, so that the cache cannot answer.
+            await self._embed(f"health check {next(self._probes)}", *_deadline(seconds))
 
-        async with asyncio.TaskGroup() as group:
-            group.create_task(embedding())
-            with suppress(Fault):
-                async with self._using("database", deadline, within):
-                    await self._segments.look()
-                    if self._dimensions:
-                        await self._segments.check_dimensions(self._dimensions)
-        # On the first probe, the model's length has only now become known.
-        if self._dimensions and "database" not in self._faults:
-            with suppress(Fault):
-                async with self._using("database", deadline + seconds, within):
+    async def _probe_database(self, seconds: float) -> None:
+        with suppress(Fault):
+            async with self._using("database", *_deadline(seconds)):
+                await self._segments.look()
+                if self._dimensions:
                     await self._segments.check_dimensions(self._dimensions)
 
     async def _survey(self) -> None:
@@ -233,6 +242,11 @@ class EmbeddingSearch(Server[Config]):
                 self._faults[backend] = str(fault)
             raise
         self._faults.pop(backend, None)
+
+
+def _deadline(seconds: float, setting: str = "") -> tuple[float, str]:
+    """The loop's time at which to give up, and the words for it."""
+    return asyncio.get_running_loop().time() + seconds, f"{seconds:g} s{setting}"
 
 
 def _number(value: Any, name: str, default: float) -> float:

@@ -14,6 +14,8 @@ _CLOCK = r"(?:(\d{1,5}):)?(\d{1,4}):([0-5]?\d)(?:[.,](\d{1,9}))?"
 _TIMING = re.compile(rf"\s*({_CLOCK})\s*-{{1,2}}>\s*(?P<end>{_CLOCK})(?:\s.*)?")
 _LOOKS_LIKE_TIMING = re.compile(r"\s*-?\d+\s?:\S*\s*-{1,2}>")
 _MARKUP = re.compile(r"</?(?:[ibuc]|v|font|lang|ruby|rt)(?:[ .][^<>]{0,200})?>|<[\d:.]{5,20}>|\{\\[^{}]{0,200}\}", re.I)
+_ENTITY = re.compile(r"&#?\w{1,32};")  # Left to itself, `html.unescape` also rewrites the "&copy" of a URL.
+_JSON_ASIDE = re.compile(r"^[ \t]*(?:```|//|#).*", re.M)  # A code fence or a comment, on a line of its own.
 _VTT_ASIDE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)(?:\s|$)")
 
 
@@ -34,8 +36,8 @@ class Transcript:
 def parse(text: str, title: str) -> Transcript:
     """Never raises: a bad segment is a problem, and the others load. `title` is for segments that name no episode."""
     transcript = Transcript()
-    if text.lstrip().startswith(("[", "{")):
-        for where, item in _json_items(text, transcript):
+    if (data := _JSON_ASIDE.sub("", text)).lstrip().startswith(("[", "{")):
+        for where, item in _json_items(data, transcript):
             _read_item(item, where, title, transcript)
     else:
         _read_cues(text, _clean(title), transcript)
@@ -138,7 +140,8 @@ def _read_cues(text: str, title: str, transcript: Transcript) -> None:
             transcript.problems.append(
                 f"after line {start + 1}: a cue has no timing like 00:01:02,500 --> 00:01:04,000."
             )
-        words = " ".join(html.unescape(_MARKUP.sub("", "\n".join(blocks[:lost]))).split())
+        words = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _MARKUP.sub("", "\n".join(blocks[:lost])))
+        words = " ".join(words.split())
         try:
             if not (timing := _TIMING.fullmatch(lines[start])):
                 raise ValueError("the timing cannot be read")

@@ -52,5 +52,5 @@ def test_the_commands_load_search_and_check(embedding_api, tmp_path):
     missing = cli("check", "--config", path)
     assert (missing.returncode, "does not exist" in missing.stdout) == (1, True)
     assert "1 segments added" in cli("index", "--config", path, tmp_path / "Pilot.srt").stdout
-    [hit] = json.loads(cli("search", "--config", path, "tides work", "--json").stdout)["segments"]
+    [hit] = json.loads(cli("search", "--config", path, "tides work", "--json").stdout)["results"]
     assert (hit["episode_title"], hit["segment_text"], hit["start_time"]) == ("Pilot", "How tides work", 65)

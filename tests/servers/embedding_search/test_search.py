@@ -143,6 +143,19 @@ async def test_a_missing_file_is_not_created_and_is_served_once_it_appears(file_
     assert Path(file_store.url).read_bytes() == written
 
 
+async def test_the_status_heals_with_no_search_when_the_embedding_api_does(
+    file_store, open_on, embedding_api, monkeypatch
+):
+    file_store.fill()
+    server, embedding_api.status = open_on(file_store), 503
+    await server.start()
+    assert "is failing" in server.health().reason
+    monkeypatch.setattr(server_module, "_PROBE_SECONDS", 0.01)
+    running, embedding_api.status = asyncio.create_task(server.run()), None
+    await eventually(lambda: server.health().state == "serving")
+    running.cancel()
+
+
 async def test_a_replaced_file_is_opened_again(file_store, open_on, tmp_path):
     file_store.create()
     server = open_on(file_store)

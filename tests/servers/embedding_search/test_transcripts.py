@@ -24,6 +24,8 @@ quick = settings(derandomize=True, max_examples=100, deadline=None, database=Non
         ' {"text": 1984, "start": "01:01:01", "end": "3662.25"}]',
         '{"text": "Tom & Jerry say 1 < 2", "start": 1.5, "end": 4}\n\n'
         '{"text": "1984", "start": 3661, "end": 3662.25}\n',
+        '```json\n// by hand\n[{"text": "Tom & Jerry say 1 < 2", "start": 1.5, "end": 4},\n'
+        '{"text": "1984", "start": 3661, "end": 3662.25}]\n```',
         '{"text": "all of it", "segments": [{"text": " Tom & Jerry say 1 < 2", "start": 1.5, "end": 4},'
         ' {"text": " ", "start": 5, "end": 6}, {"text": " 1984", "start": 3661, "end": 3662.25}]}',
     ],
@@ -31,6 +33,11 @@ quick = settings(derandomize=True, max_examples=100, deadline=None, database=Non
 def test_each_format_gives_the_same_segments(text):
     transcript = parse(text, "talk")
     assert (transcript.segments, transcript.problems) == (EXPECTED, [])
+
+
+@pytest.mark.parametrize("words", ["see example.com/?a=1&copy=2", f"&#{'9' * 5000};"], ids=["url", "long number"])
+def test_what_only_looks_like_an_entity_stays(words):
+    assert parse(f"1\n00:00:01,000 --> 00:00:02,000\n{words}", "talk").segments[0].text == words
 
 
 def test_an_episode_names_its_segments():
