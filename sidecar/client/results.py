@@ -14,7 +14,7 @@ _UNREADABLE = object()
 
 
 def parse_results(parts: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The results of every part as one JSON array, followed by any part that is prose. It never raises."""
+    """The results of every part as one JSON array, followed by any part that is prose."""
     values = [_read(part) for part in parts]
     if len(parts) > 1 and _UNREADABLE in values and (whole := _read("".join(parts))) is not _UNREADABLE:
         parts, values = ["".join(parts)], [whole]
@@ -25,7 +25,7 @@ def parse_results(parts: Sequence[str]) -> tuple[str, dict[str, Any]]:
         if value is _UNREADABLE and _LOOKS_LIKE_DATA.match(part):
             return failure("The reply starts as JSON, but is cut short or malformed.", queries)
         if isinstance(value, dict) and isinstance(value.get("query"), str):
-            queries.append(value["query"])
+            queries.append(_encodable(value["query"]))
         hits = _hits(value)
         if not hits and isinstance(value, dict) and value.get("error"):
             return failure(_write(value["error"]).strip('"'), queries)

@@ -59,7 +59,7 @@ def _endpoint(entry: dict[str, Any]) -> Endpoint:
         raise ClientError("its headers must map names to strings.")
     headers = {name: str(value) for name, value in stated.items()}
     if entry.get("auth_token") and "authorization" not in map(str.lower, headers):
-        headers["Authorization"] = f"Bearer {entry['auth_token']}"
+        headers["Authorization"] = f"Bearer {str(entry['auth_token']).strip()}"
     kind = str(entry.get("type") or entry.get("transport") or "").lower()
     transport: Transport | None = "sse" if kind == "sse" else "streamable" if kind.startswith("streamable") else None
     return Endpoint(url, headers, transport)

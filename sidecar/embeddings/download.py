@@ -32,7 +32,7 @@ def fetch(model: str) -> Path:
         return _download(lambda name: hf_hub_download(model, name))
     except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
         raise EmbeddingError(
-            f"Cannot download the embedding model {quote(model)} ({quote(error, limit=160)}). Check embedding.model, "
+            f"Cannot download the embedding model {quote(model)} ({quote(error.__cause__ or error)}). Check embedding.model, "
             "set HF_ENDPOINT to a Hugging Face mirror, or set embedding.modelPath to a folder that holds the model."
         ) from error
 

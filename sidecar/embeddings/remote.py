@@ -69,7 +69,8 @@ class RemoteProvider:
         except _Rejected as error:
             rejection, detail = error, _without(texts, str(error))
         # vLLM and OpenAI's older models refuse `dimensions`. The length is checked either way.
-        if blamed := next((key for key in options if re.search(_blame(key), detail, re.I)), None):
+        blamed = next((key for key in options if re.search(_blame(key), detail, re.I)), None)
+        if blamed and not rejection.too_long:
             self._options = {key: value for key, value in self._options.items() if key != blamed}
             return await self.embed(texts, bulk=bulk)
         if _NO_MODEL.search(detail) and not rejection.too_long:

@@ -81,8 +81,8 @@ def test_any_results_survive_either_quoting(hits, write):
 
 
 @quick
-@given(st.lists(TEXT | VALUES.map(str) | st.just('["\\ud83d"]'), max_size=3))
+@given(st.lists(TEXT | VALUES.map(str) | st.just('{"query": "\\ud83d", "tools": ["\\ud83d"]}'), max_size=3))
 def test_any_reply_gives_text_and_a_status(parts):
     text, metadata = parse_results(parts)
-    assert text.encode().decode() == text
+    assert json.dumps([text, metadata], ensure_ascii=False).encode()
     assert (metadata["status"] == "error") == (metadata["api_request_error"] is not None)

@@ -2,6 +2,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -55,6 +56,15 @@ async def test_a_vector_does_not_depend_on_its_batch(embedder):
     together = await model.embed_documents([*TOOLS, "long " * 10_000, "", "\ud83d"])
     np.testing.assert_array_equal(await asyncio.gather(*map(model.embed_query, TOOLS)), together[:3])
     assert np.isfinite(together).all()
+
+
+async def test_closing_ends_the_threads(embedder):
+    before, model = set(threading.enumerate()), embedder()
+    await asyncio.gather(model.embed_query("one"), model.embed_documents(TOOLS))
+    started = [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("embedding")]
+    await model.close()
+    assert len(started) == 2
+    assert not any(thread.is_alive() for thread in started)
 
 
 async def test_a_reload_does_not_load_the_model_again(embedder):
