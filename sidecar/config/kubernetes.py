@@ -74,7 +74,8 @@ class Cluster:
             except Fault as fault:
                 report(Observation(problem=f"Cannot read {what}: {fault}"))
             except Exception as error:
-                cause = quote(error) or type(error).__name__
+                dropped = isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError)
+                cause = "the connection was lost" if dropped else quote(error) or "no answer"
                 report(Observation(problem=f"Cannot read {what} ({cause}). Check that the API server is up."))
             await asyncio.sleep(_RETRY_SECONDS)
 

@@ -74,7 +74,7 @@ class Runtime:
 
     def status(self) -> dict[str, Any]:
         servers = [describe_entry(post.entry, *state_of(post)) for post in self.supervisor.posts]
-        redis = "off" if self._link.config is None else "down" if self._link.problem else "up"
+        redis = "off" if self._link.config is None else "up" if self._link.connected else "down"
         warnings = [finding.message for finding in self.findings()]
         status = {"servers": servers, "warnings": warnings, "ready": self.ready, "redis": redis, "version": __version__}
         return dict(redacted(status))
@@ -119,7 +119,7 @@ class Runtime:
             text = f"Server {entry.name} on {entry.path or 'no path'} is {state}. {health.reason}".strip()
             if state != "starting":
                 lines[id(post.instance), text] = level, text
-        if self._link.settled:
+        if self._link.connected:
             lines["redis"] = logging.INFO, "Redis is connected."
         for key, (level, text) in lines.items():
             if key not in self._reported:

@@ -78,7 +78,8 @@ def explain(config: RedisConfig, error: BaseException) -> str:
             "&mcp-server-sse:* +@pubsub +@connection +get +set +del +pexpire +eval."
         )
     keys = "address, db and tls" if config.sentinel is None else "sentinel, db and tls"
-    cause = quote(error) or "no answer in time"
+    underlying = error.__cause__ or error.__context__
+    cause = "connection refused" if isinstance(underlying, ConnectionRefusedError) else quote(error) or "no answer"
     return f"{where} cannot be used ({cause}). Check that it is up, and mcpServer.redis.{keys}."
 
 

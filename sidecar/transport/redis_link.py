@@ -26,7 +26,7 @@ _SETTLE_SECONDS = 8
 
 
 class RedisAway(Exception):
-    """A command could not be sent, or its answer was lost."""
+    """A command could not be sent, or its answer was lost. The message is fit for a caller: it has no address."""
 
 
 class RedisLink:
@@ -47,9 +47,13 @@ class RedisLink:
         metrics.REDIS_DOWN.set_function(lambda: bool(self.config and self.problem))
 
     @property
+    def connected(self) -> bool:
+        return self._client is not None
+
+    @property
     def settled(self) -> bool:
         """Whether Redis has been here long enough that a channel with no subscriber really has none."""
-        return self._client is not None and time.monotonic() >= self._settles_at
+        return self.connected and time.monotonic() >= self._settles_at
 
     async def configure(self, config: RedisConfig | None) -> None:
         if config == self.config:
@@ -84,13 +88,10 @@ class RedisLink:
         self._note_change(channel)
 
     async def command(self, *arguments: str | bytes | int) -> Any:
-        if self._client is None or self.config is None:
-            raise RedisAway(self.problem or "Redis is not connected yet.")
-        config = self.config
-        try:
-            return await redis_client.execute(self._client, *arguments)
-        except redis_client.FAILURES as error:
-            raise RedisAway(redis_client.explain(config, error)) from None
+        if self._client is not None:
+            with suppress(*redis_client.FAILURES):
+                return await redis_client.execute(self._client, *arguments)
+        raise RedisAway("Redis is away. Try again shortly.")
 
     def _note_change(self, channel: str) -> None:
         if self.config:

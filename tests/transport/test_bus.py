@@ -102,7 +102,7 @@ async def test_streams_follow_a_change_of_address(replica, redis, tmp_path):
     stream = await holder.stream()
     other = await replica(echo(), redis={"address": redis.address, "db": 3})
     await holder.edit(echo(), redis={"address": redis.address})
-    await eventually(lambda: holder.runtime._link.settled)
+    await eventually(lambda: holder.runtime.status()["redis"] == "up")
     await crosses(other, stream)
 
 
