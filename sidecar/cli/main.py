@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     # Between our small matrix products, BLAS's idle threads spin on the cores that requests need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII locale must not crash on a tool's Chinese name.
     args = _parse(sys.argv[1:] if argv is None else argv)
     is_service = args.command in ("serve", "stdio")
     logs.configure(

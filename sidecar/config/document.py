@@ -1,6 +1,7 @@
 """YAML or JSON text as plain data that remembers where each key was typed."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -101,13 +102,18 @@ def _describe(error: yaml.YAMLError, text: str, origin: str, first_line: int) ->
     assert isinstance(error, yaml.MarkedYAMLError)
     mark = error.problem_mark or error.context_mark
     index = mark.line if mark else 0
-    typed = "".join(text.split("\n")[index : index + 1])
+    # The parser often notices a slip only on the next line.
+    typed = "\n".join(text.split("\n")[max(index - 1, 0) : index + 1])
     problem = (error.problem or "cannot be parsed").split(", but ")[0].split(" alias '")[0]
     if "\t" in typed:
         fix = "Use spaces, not tabs."
     elif "\xa0" in typed or "\u3000" in typed:
         fix = "Replace the non-breaking or wide spaces with plain ones."
-    elif "*" in typed or "${" in typed:
+    elif "```" in typed:
+        fix = "Remove the Markdown fence."
+    elif re.search(r"(?:^|\s)/[/*]", typed):
+        fix = "Remove the comment, or start it with #."
+    elif re.search(r"[\s\[,](?:\*|\$\{)", typed):
         fix = "Put quotes around a value that starts with * or holds ${...}."
     else:
         start = error.context_mark.line if error.context_mark else index

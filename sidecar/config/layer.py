@@ -48,8 +48,8 @@ class Layer:
             configmap, document = _unwrap(documents, max_bytes) if from_file else (self.configmap, _first(documents))
             if document is None and configmap is None:
                 raise Fault(
-                    f"{self.origin} has no mcpServer section. It must have `mcpServer:` at its top, or be a "
-                    f"ConfigMap with the data key `{DATA_KEY}`."
+                    f"{self.origin} {'has no mcpServer section' if documents else 'is empty'}. It must have "
+                    f"`mcpServer:` at its top, or be of `kind: ConfigMap` with the data key `{DATA_KEY}`."
                 )
             section = _section(document) if document else None
         except Fault as fault:

@@ -1,5 +1,6 @@
 """The base of every configuration model, and the field types that they share."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,7 +37,7 @@ class Invalid(ValueError):
 def resolve_path(path: str | Path, info: ValidationInfo) -> Path:
     """Start a relative path at the folder of the file that names it."""
     folder: Path = (info.context or {}).get("folder") or Path.cwd()
-    return folder / Path(path).expanduser()
+    return folder / os.path.expanduser(path)  # Unlike Path's, it leaves an unknown ~user alone.
 
 
 def _hide(secret: SecretStr) -> SecretStr:

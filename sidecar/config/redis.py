@@ -1,5 +1,6 @@
 """The `redis` section."""
 
+import re
 from typing import Annotated, Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
@@ -22,7 +23,7 @@ def _address(default_port: int) -> BeforeValidator:
     def parse(value: Any) -> Address:
         try:
             parts = urlsplit("//" + value.strip().rpartition("://")[2].rstrip("/"))
-            if parts.hostname and not parts.path and "@" not in parts.netloc:
+            if parts.hostname and re.fullmatch(r"[\w.:%\[\]-]+", parts.netloc + parts.path, re.ASCII):
                 return Address(parts.hostname, parts.port or default_port)
         except (AttributeError, ValueError):
             pass

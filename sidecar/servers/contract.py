@@ -105,16 +105,16 @@ class Server(ABC, Generic[ConfigT]):
     async def call(self, name: str, arguments: Mapping[str, Any], caller: Caller) -> ToolResult:
         """Run one of `tools()`. The arguments are unchecked. A `Fault` becomes a result with `isError`."""
 
-    async def start(self) -> None:  # noqa: B027
+    async def start(self) -> None:
         """Have a first try at the backends, in bounded time. One that is down belongs in `health`.
 
         If this raises, the entry is `failed`, its last good version keeps serving, and a new instance is tried later.
         """
 
-    async def run(self) -> None:  # noqa: B027
+    async def run(self) -> None:
         """Background work. It is cancelled when the entry is replaced, and started again if it raises."""
 
-    async def close(self) -> None:  # noqa: B027
+    async def close(self) -> None:
         """Release everything. Called once, after the last call has finished, whether or not `start` ran."""
 
     def health(self) -> Health:

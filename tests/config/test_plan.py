@@ -60,8 +60,9 @@ def test_values_are_kept_as_typed():
     assert plan.findings == ()
 
 
-def test_a_relative_path_starts_at_the_files_folder():
-    assert plan_of(CLEAN + "      needs_file: a/b\n").entries[0].config.needs_file == Path("/etc/a/b")
+@pytest.mark.parametrize("path", ["a/b", "~+no-such-user"])
+def test_a_relative_path_starts_at_the_files_folder(path):
+    assert plan_of(f"{CLEAN}      needs_file: {path}").entries[0].config.needs_file == Path("/etc", path)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,12 @@ def test_a_relative_path_starts_at_the_files_folder():
         (CLEAN + "  match_list: [{match_rule_type: regex, match_rule_path: '('}]", "not a valid regular expression"),
         (CLEAN + "  match_list: [{match_rule_type: glob}]", "must be 'exact', 'prefix'"),
         ("mcpServer: {servers: {name: a}}", "must be a list"),
-        ("", "has no mcpServer section"),
+        ("", "a.yaml is empty"),
+        ("other: 1", "has no mcpServer section"),
+        (f"```yaml\n{CLEAN}```", "Markdown fence"),
+        ('{\n  // why\n  "mcpServer": {}\n}', "Remove the comment"),
+        (CLEAN.replace("enable: ", "enable:\xa0"), "non-breaking"),
+        (CLEAN.replace("redis:6379", "my redis"), "must be host:port"),
         (CLEAN + "---\n" + CLEAN, "has 2 mcpServer sections"),
         ("mcpServer: &a {servers: [*a]}", "an alias holds itself"),
         ("mcpServer: " + "[" * 5000, "nested too deeply"),
