@@ -62,7 +62,7 @@ class ToolSearch(Server[ToolSearchConfig]):
         self._lens = Lens(owner, sources, self._embedder.model_id, config.embedding.dimensions)
         self._hybrid = config.search.ranking == "hybrid"
         self._replica = replica = self._new_replica("everything" if self._hybrid else "definitions")
-        self._queries = QueryEmbedder(self._embedder, config.search.embedding_wait_seconds, host, background)
+        self._queries = QueryEmbedder(self._embedder, config, host, background)
         self._examples = Examples(config.search, self._embedder, replica, background)
         self._finder = Finder(replica, self._queries, background)
         self._replies = ReplyCache(config.search.reply_cache_bytes, host.name)
@@ -126,9 +126,9 @@ class ToolSearch(Server[ToolSearchConfig]):
         query = tools.read_query(query, self.host.limits.max_query_chars)
         found = await self._find(query, tools.read_top_k(limit), caller)
         hits = []
-        for entry, score, parts in found.matches:
-            definition = orjson.loads(entry.definition)
-            hits.append(Hit(entry.name, description_of(definition), score, definition, parts))
+        for match in found.matches:
+            tool = orjson.loads(match.entry.definition)
+            hits.append(Hit(match.entry.name, description_of(tool), sum(match.parts.values()), tool, match.parts))
         catalog = await self._replica.current()
         whole = await self._background.thread(tokens_in, catalog, caller.filter)
         saved = max(whole - tokens_of([match.entry for match in found.matches]), 0)

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from sidecar.servers.tool_search.ranking import keywords
+from sidecar.servers.tool_search.ranking.keywords import tool_bag
 from sidecar.servers.tool_search.ranking.text import description_of, parameter_text
 from sidecar.servers.tool_search.store.rows import Row, RowId, Stamp, definition_digest, read_row
 
@@ -34,11 +34,8 @@ def read_entry(row: Row, version: int = 0, *, definition: bool = True, bag: bool
     tool, stamp = read_row(row)
     name, words = tool["name"], b""
     if bag:
-        words = keywords.bag(
-            (name, keywords.NAME),
-            ((description_of(tool) or row.get("content") or "")[:_KEYWORD_CHARS], keywords.DESCRIPTION),
-            (parameter_text(tool)[:_KEYWORD_CHARS], keywords.PARAMETERS),
-        )
+        description = description_of(tool) or row.get("content") or ""
+        words = tool_bag(name, description[:_KEYWORD_CHARS], parameter_text(tool)[:_KEYWORD_CHARS])
     written = _serialise(tool)
     # orjson's result may keep a buffer several times its length, so what is held is a copy.
     held = bytes(memoryview(written)) if definition else b""

@@ -12,8 +12,8 @@ from sidecar.servers import ToolFilter
 from sidecar.servers.tool_search.background import paced
 from sidecar.servers.tool_search.catalog.copy import Copy
 from sidecar.servers.tool_search.catalog.entry import Entry
-from sidecar.servers.tool_search.ranking import keywords
 from sidecar.servers.tool_search.ranking.hybrid import HybridIndex, Mask
+from sidecar.servers.tool_search.ranking.keywords import example_bag
 from sidecar.servers.tool_search.ranking.names import NameIndex
 from sidecar.servers.tool_search.store.rows import Origin, Stamp
 from sidecar.telemetry.redaction import quote
@@ -128,7 +128,7 @@ def build_index(
     for row, (entry, shown) in paced(enumerate(zip(entries, visible.tolist(), strict=True))):
         bags.append(entry.bag if shown else b"")
         if shown and (example := examples.get(entry.name)):
-            bags[row] += keywords.bag((" ".join(example.queries), keywords.EXAMPLES))
+            bags[row] += example_bag(example.queries)
             if example.vector is not None and comparable[row] and len(example.vector) == vectors.shape[1]:
                 nudges[row] = example.vector
     return HybridIndex([entry.name for entry in entries], bags, vectors, comparable, nudges)

@@ -25,8 +25,14 @@ _CANDIDATES = 200
 
 class Match(NamedTuple):
     entry: Entry
-    score: float
-    parts: Mapping[str, float]
+    semantic: float
+    keyword: float | None = None
+    name: float | None = None
+
+    @property
+    def parts(self) -> dict[str, float]:
+        parts = {"semantic": self.semantic, "keyword": self.keyword, "name": self.name or None}
+        return {label: part for label, part in parts.items() if part is not None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +63,8 @@ class Finder:
                 degraded["embedding"] = f"Ranked by keyword only. {error}"
         if self._replica.fault:
             degraded["milvus"] = f"Answered from the last copy of the collection. {self._replica.fault}"
-        allowed = await self._allowed(catalog, tool_filter)
+        everything = tool_filter is None and catalog.size == len(catalog.entries)
+        allowed = None if everything else await self._allowed(catalog, tool_filter)
         ranked = await self._ranker.rank(catalog.index, Question(query, vector, limit, allowed))
         return Found(_matches(catalog.entries, ranked), degraded)
 
@@ -66,7 +73,7 @@ class Finder:
         catalog = await self._replica.current()
         _, rows = await self._ask_milvus(catalog, query, limit, tool_filter, with_vectors=False)
         scores = np.nan_to_num([row["score"] for row in rows]).tolist()
-        return Found([Match(read_entry(row), s, {"semantic": s}) for row, s in zip(rows, scores, strict=True)], {})
+        return Found([Match(read_entry(row), score) for row, score in zip(rows, scores, strict=True)], {})
 
     async def _from_candidates(self, catalog: Catalog, query: str, limit: int, tool_filter: ToolFilter | None) -> Found:
         vector, rows = await self._ask_milvus(catalog, query, _CANDIDATES, tool_filter, with_vectors=True)
@@ -119,4 +126,4 @@ def _score_again(catalog: Catalog, rows: list[Row], question: Question) -> list[
 
 
 def _matches(entries: Sequence[Entry], ranked: Sequence[Ranked]) -> list[Match]:
-    return [Match(entries[row], score, parts) for row, score, parts in ranked]
+    return [Match(entries[row], semantic, keyword, name) for row, semantic, keyword, name in ranked]

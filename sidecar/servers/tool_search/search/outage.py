@@ -7,6 +7,7 @@ import logging
 from sidecar.embeddings import Embedder, EmbeddingError, InputRefused, Vector
 from sidecar.servers import Host
 from sidecar.servers.tool_search.background import Background
+from sidecar.servers.tool_search.config import ToolSearchConfig
 
 logger = logging.getLogger(__name__)
 
@@ -14,10 +15,11 @@ _PROBE_SECONDS = 2
 
 
 class QueryEmbedder:
-    def __init__(self, embedder: Embedder, wait_seconds: float, host: Host, background: Background) -> None:
+    def __init__(self, embedder: Embedder, config: ToolSearchConfig, host: Host, background: Background) -> None:
         self.embedder = embedder
         self.fault = ""  # What is wrong with the API, until it next answers.
-        self._wait, self._host, self._background = wait_seconds, host, background
+        self._wait, self._host, self._background = config.search.embedding_wait_seconds, host, background
+        self._is_local = config.embedding.provider == "local"
         self._down = False  # One quick error is not an outage: the next query still tries.
         self._probing = False
         self._probes = itertools.count()
@@ -33,7 +35,8 @@ class QueryEmbedder:
             async with asyncio.timeout(self._wait):
                 return await self.patiently(text)
         except TimeoutError:
-            self._down = self._host.serving  # Only a server probes, so only there would the outage end.
+            # A local model that is slow is merely busy. And only a server probes, so only there would an outage end.
+            self._down = self._host.serving and not self._is_local
             self.report(self._slow())
             raise EmbeddingError(self.fault) from None
 
@@ -55,7 +58,7 @@ class QueryEmbedder:
     async def _probe_until_it_answers(self) -> None:
         try:
             while fault := await self._probe():
-                self.fault, self._down = fault, True
+                self.fault, self._down = fault, not self._is_local
                 await asyncio.sleep(_PROBE_SECONDS)
             logger.info("%s: queries are embedded again", self._host.name)
         finally:
@@ -72,6 +75,11 @@ class QueryEmbedder:
         return ""
 
     def _slow(self) -> str:
+        if self._is_local:
+            return (
+                f"The local embedding model did not answer within {self._wait:g} s: it is overloaded, or still "
+                "loading. If this lasts, add replicas or CPU."
+            )
         return (
             f"The embedding API did not answer within {self._wait:g} s. Check embedding.baseURL and the API's load, "
             "or raise search.embeddingWaitSeconds."

@@ -1,47 +1,61 @@
-"""Runs the ranking where it holds nobody up."""
+"""Runs the ranking in batches, where it holds nobody up."""
 
 import asyncio
 
 from sidecar.servers.tool_search.background import Background
 from sidecar.servers.tool_search.ranking.hybrid import HybridIndex, Question, Ranked
 
-# Below these a ranking takes under a millisecond, which is no more than handing it to a thread would cost.
-_INLINE_CELLS, _INLINE_CHARS = 3_000_000, 2000
-_BATCH = 32
+# Below these a ranking takes about a millisecond at most, and a thread would only add to that.
+_INLINE_CELLS, _INLINE_CHARS = 3_000_000, 8000
+_BATCH = 16
+
+_Answer = asyncio.Future[list[Ranked]]
 
 
 class Ranker:
-    """Queries on a large catalog wait for a thread, and those that wait together share one pass over its vectors."""
+    """Queries that wait together share one pass over the vectors. The event loop runs between batches."""
 
     def __init__(self, background: Background) -> None:
         self._background = background
-        self._waiting: list[tuple[HybridIndex, Question, asyncio.Future[list[Ranked]]]] = []
+        self._waiting: list[tuple[HybridIndex, Question, _Answer]] = []
         self._working = False
 
-    async def rank(self, index: HybridIndex, question: Question) -> list[Ranked]:
-        if index.cells <= _INLINE_CELLS and len(question.text) <= _INLINE_CHARS:
-            return index.rank([question])[0]
-        answer: asyncio.Future[list[Ranked]] = asyncio.get_running_loop().create_future()
+    def rank(self, index: HybridIndex, question: Question) -> _Answer:
+        loop = asyncio.get_running_loop()
+        answer: _Answer = loop.create_future()
         self._waiting.append((index, question, answer))
         if not self._working:
             self._working = True
-            self._background.spawn(self._work())
-        return await answer
+            loop.call_soon(self._next_batch)
+        return answer
 
-    async def _work(self) -> None:
-        try:
-            while waiting := [one for one in self._waiting if not one[2].done()]:
-                self._waiting = waiting
-                index = waiting[0][0]
-                batch = [(question, answer) for its, question, answer in waiting[:_BATCH] if its is index]
-                ranking = self._background.thread(index.rank, [question for question, _ in batch])
-                await asyncio.wait([ranking])
-                for position, (_, answer) in enumerate(batch):
-                    if answer.done():
-                        continue
-                    if error := ranking.exception():
-                        answer.set_exception(error)
-                    else:
-                        answer.set_result(ranking.result()[position])
-        finally:
-            self._waiting, self._working = [], False
+    def _next_batch(self) -> None:
+        self._waiting = [one for one in self._waiting if not one[2].done()]
+        if not self._waiting:
+            self._working = False
+            return
+        index = self._waiting[0][0]
+        batch = [one for one in self._waiting[:_BATCH] if one[0] is index]
+        questions, answers = [one[1] for one in batch], [one[2] for one in batch]
+        if index.cells <= _INLINE_CELLS and sum(len(one.text) for one in questions) <= _INLINE_CHARS:
+            self._answer(answers, _attempt(index, questions))
+        else:
+            ranking = self._background.thread(_attempt, index, questions)
+            ranking.add_done_callback(lambda done: None if done.cancelled() else self._answer(answers, done.result()))
+
+    def _answer(self, answers: list[_Answer], outcome: list[list[Ranked]] | Exception) -> None:
+        for position, answer in enumerate(answers):
+            if answer.done():
+                continue
+            if isinstance(outcome, Exception):
+                answer.set_exception(outcome)
+            else:
+                answer.set_result(outcome[position])
+        asyncio.get_running_loop().call_soon(self._next_batch)
+
+
+def _attempt(index: HybridIndex, questions: list[Question]) -> list[list[Ranked]] | Exception:
+    try:
+        return index.rank(questions)
+    except Exception as bug:  # It is raised to the callers.
+        return bug
