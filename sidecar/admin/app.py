@@ -4,17 +4,15 @@ import json
 from functools import partial
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from sidecar.admin.console import add_console
 from sidecar.admin.state_metrics import StateCollector
 from sidecar.runtime.service import Runtime
-from sidecar.telemetry.metrics import REGISTRY
 
 
 def make_app(runtime: Runtime) -> web.Application:
-    state = CollectorRegistry()
-    state.register(StateCollector(runtime))
+    collector = StateCollector(runtime)
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -28,7 +26,7 @@ def make_app(runtime: Runtime) -> web.Application:
         return web.json_response(runtime.status(), dumps=partial(json.dumps, indent=2, ensure_ascii=False, default=str))
 
     async def metrics(_: web.Request) -> web.Response:
-        body = generate_latest(REGISTRY) + generate_latest(state)
+        body = generate_latest(collector)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     app = web.Application()

@@ -1,4 +1,4 @@
-"""The metrics that are read off the service's state at each scrape."""
+"""What a scrape gets: the counted metrics, and those that are read off the service's state."""
 
 import asyncio
 import threading
@@ -10,7 +10,10 @@ from prometheus_client.registry import Collector
 
 from sidecar.runtime.service import Runtime
 from sidecar.runtime.status import STATES, state_of
+from sidecar.telemetry.metrics import REGISTRY
 from sidecar.telemetry.redaction import redact
+
+_NAMES = {"server", "source"}
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
@@ -23,20 +26,27 @@ class StateCollector(Collector):
         self._began = time.time()
 
     def collect(self) -> Iterator[Metric]:
+        for family in (*REGISTRY.collect(), *self._state()):
+            for sample in family.samples:
+                # These two are names from the configuration, which may be references.
+                sample.labels.update({key: redact(sample.labels[key]) for key in sample.labels.keys() & _NAMES})
+            yield family
+
+    def _state(self) -> Iterator[Metric]:
         states = _gauge("server_state", "1 for the state that a server is in.", "server", "state")
         tools = _gauge("catalog_tools", "Tools that a search can find now.", "server")
         age = _gauge("sync_age_seconds", "Since a source last synced or, if never, since start.", "server", "source")
         failing = _gauge("source_failing", "1 if a source's last sync failed.", "server", "source")
         # Entries may share a name, and Prometheus rejects a series that is given twice.
-        for name, post in {redact(post.entry.name): post for post in self._runtime.supervisor.posts}.items():
+        for name, post in {post.entry.name: post for post in self._runtime.supervisor.posts}.items():
             current, _, health = state_of(post)
             for state in STATES:
                 states.add_metric([name, state], state == current)
             if current in ("serving", "degraded"):
                 tools.add_metric([name], health.tools)
-            for label, source in {redact(source.name): source for source in health.sources}.items():
-                age.add_metric([name, label], time.time() - (source.last_success or self._began))
-                failing.add_metric([name, label], bool(source.error))
+            for source in health.sources:
+                age.add_metric([name, source.name], time.time() - (source.last_success or self._began))
+                failing.add_metric([name, source.name], bool(source.error))
         yield from (states, tools, age, failing)
         errors = sum(finding.level == "error" for finding in self._runtime.findings())
         for name, meaning, value in (

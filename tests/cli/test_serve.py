@@ -98,3 +98,12 @@ def test_queries_are_logged_on_request_and_traces_continue_the_gateways(serve, t
     assert (span.name, span.trace_id.hex(), span.parent_span_id.hex()) == ("tools/call echo", "a" * 32, "b" * 16)
     assert "forged line" in service.log
     assert "\nforged line" not in service.log
+
+
+def test_a_name_that_is_a_reference_is_shown_as_the_reference(serve, tmp_path):
+    config = write_config(tmp_path / "c.yaml", echo("${env.TENANT}"))
+    service = serve("--config", config, env={"TENANT": "tenant-4711"})
+    service.call("/echo", "echo", {})
+    for shown in (fetch(f"{service.admin}/metrics")[1], str(service.status()), service.log):
+        assert "${env.TENANT}" in shown
+        assert "tenant-4711" not in shown
