@@ -6,8 +6,10 @@ import threading
 
 import numpy as np
 import pytest
+from aiohttp import web
 
 from sidecar.embeddings import Embedder, EmbeddingConfig, EmbeddingError, local
+from tests.harness.loopback import LoopbackServer
 from tests.harness.programs import free_port
 
 TOOLS = ["send an email to a contact", "get the weather forecast for a city", "delete a file from disk"]
@@ -103,6 +105,22 @@ def test_the_preset_folder_needs_no_hub_and_nothing_is_written(model_folder, tmp
     assert run_without_a_hub(MCP_SIDECAR_MODEL_PATH=str(model_folder), HF_HOME=str(tmp_path)).stdout == "384\n"
     assert set(model_folder.rglob("*")) == files
     assert not list(tmp_path.iterdir())
+
+
+def test_a_first_run_downloads_from_a_plain_mirror(model_folder, tmp_path):
+    class Mirror(LoopbackServer):
+        async def handle(self, request):
+            name = request.path.partition("/resolve/")[2].partition("/")[2]
+            # The weights are under the last name that is tried.
+            files = {"tokenizer.json": "tokenizer.json", "model.onnx": "onnx/model_quantized.onnx"}
+            if name not in files:
+                return web.Response(status=404)
+            headers = {"X-Repo-Commit": "a" * 40, "ETag": f'"{name}"'}
+            return web.Response(body=(model_folder / files[name]).read_bytes(), headers=headers)
+
+    with Mirror() as mirror:
+        run = run_without_a_hub(HF_HOME=str(tmp_path), HF_ENDPOINT=mirror.origin)
+    assert run.stdout == "384\n", run.stderr
 
 
 def test_a_failed_download_names_both_ways_out(tmp_path):
