@@ -115,7 +115,7 @@ def test_a_first_run_downloads_from_a_plain_mirror(model_folder, tmp_path):
             files = {"tokenizer.json": "tokenizer.json", "model.onnx": "onnx/model_quantized.onnx"}
             if name not in files:
                 return web.Response(status=404)
-            headers = {"X-Repo-Commit": "a" * 40, "ETag": f'"{name}"'}
+            headers = {"X-Repo-Commit": "a" * 40, "ETag": f'"{len(name):040}"'}
             return web.Response(body=(model_folder / files[name]).read_bytes(), headers=headers)
 
     with Mirror() as mirror:
