@@ -140,7 +140,7 @@ def test_the_state_names_consumers_but_no_key(service):
 
 def test_the_page_leads_with_what_is_wrong(page):
     page.expect("#verdict").to_have_text("1 server failed")
-    page.expect("#problems li >> nth=0").to_contain_text(re.compile("broken is failed.*missing vector configuration"))
+    page.expect("#problems li >> nth=0").to_contain_text(re.compile("broken has failed.*missing vector configuration"))
     page.expect("#problems").to_contain_text("refused our credentials")
     page.expect("#sources li").to_contain_text(["33 tools, synced", "failing"])
     page.click("text=/broken")

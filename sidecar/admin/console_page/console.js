@@ -64,7 +64,7 @@ function problems() {
   const found = [];
   for (const { name, state: tone, reason, sources } of state.servers) {
     if (reason && tone !== "skipped") {
-      found.push({ tone: tone === "failed" ? tone : "degraded", subject: `${name} is ${tone}.`, text: reason });
+      found.push({ tone: tone === "failed" ? tone : "degraded", subject: `${name} ${tone === "failed" ? "has" : "is"} ${tone}.`, text: reason });
     }
     for (const source of sources.filter(({ error }) => error && !reason.includes(error))) {
       if (state.warnings.some((warning) => warning.includes(source.error))) continue;
