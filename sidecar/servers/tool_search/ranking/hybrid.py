@@ -56,6 +56,8 @@ class HybridIndex:
         self._keywords = KeywordIndex(bags)
         self._vectors = vectors
         self._comparable, self._incomparable = int(comparable.sum()), np.flatnonzero(~comparable)
+        # Where a row's vector cannot be used, its keywords speak for its meaning too.
+        self._amends = None if comparable.all() else np.where(comparable, 1, 2).astype(np.float32)
         self._nudged_rows = np.array(list(nudges), np.intp)
         self._nudged = vectors[self._nudged_rows] + np.array(list(nudges.values()), np.float32).reshape(
             -1, vectors.shape[1]
@@ -96,6 +98,8 @@ class HybridIndex:
         text_keys = len(postings.keys) - sum(map(is_name_word, postings.keys))
         in_text = sum(postings.counts[:text_keys])
 
+        if semantic is not None and self._amends is not None:
+            postings.scores[:in_text] *= self._amends[postings.rows[:in_text]]
         first = np.zeros(size, np.float32) if semantic is None else semantic.copy()
         np.add.at(first, postings.rows[:in_text], postings.scores[:in_text] * _KEYWORD_WEIGHT)
         if allowed is not None:
