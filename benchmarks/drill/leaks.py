@@ -3,13 +3,14 @@
 import asyncio
 import time
 
-from benchmarks.drill.site import CATALOG_SIZE, Target
+from benchmarks.drill.site import Target
 from tests.harness.programs import eventually
 from tests.harness.scrape import total
 from tests.harness.service import write_config
 from tests.harness.traffic import PATH, Traffic, instructions_at
 
 ROUNDS, WARM_ROUNDS, REQUESTS = 100, 10, 1000
+USUAL_QUERIES = 50
 COUNTS = {"tasks": "tasks", "threads": "threads", "file descriptors": "process_open_fds"}
 
 
@@ -21,7 +22,7 @@ def configure(site, version):
 
 async def one_round(site, service, version):
     """A reload under load, from clients that connect and leave. Returns the count of each outcome."""
-    async with Traffic(lambda: service.url, CATALOG_SIZE, new_every=7) as traffic:
+    async with Traffic(lambda: service.url, USUAL_QUERIES, new_every=11) as traffic:
         traffic.start(clients=8, pause=0)
         configure(site, version)
         await eventually(lambda: len(traffic.calls) >= REQUESTS, "the round's requests")

@@ -103,6 +103,7 @@ async def run(site):
     outcomes = +clients.outcomes
     degraded, memory = total(service, "degraded_searches_total"), total(service, "process_resident_memory_bytes")
     await eventually(lambda: total(service, "calls_in_flight") == 0, "the calls to end")
+    service.wait_state("hybrid", "serving")
     afterwards = await clients.capacity()
     print(
         f"It serves {capacity:.0f} searches a second. Offered {offered:.0f}, it served {served:.0f}: {dict(outcomes)}."

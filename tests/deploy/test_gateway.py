@@ -12,7 +12,7 @@ from tests.harness.envoy import Envoy
 from tests.harness.programs import eventually, listening, program, wait_for
 from tests.harness.redis import Redis
 from tests.harness.scrape import total
-from tests.harness.service import Service, write_config
+from tests.harness.service import Service, cli, write_config
 from tests.harness.traffic import PATH, Traffic, catalog, words_of
 
 SIZE = 20
@@ -56,6 +56,14 @@ async def test_a_real_client_is_served_by_both_replicas(site, transport):
             result = await client.call_tool("x_higress_tool_search", {"query": words_of(number)})
             assert json.loads(result.content[0].text)["tools"][0]["name"] == f"tool{number}"
     assert all(searches_answered_by(replica) > count for replica, count in zip(site.replicas, before, strict=True))
+
+
+def test_check_sees_who_answers_through_the_gateway(site):
+    done = cli("check", "--url", site.url)
+    assert done.returncode == 0, done.stdout
+    assert "this service answers POSTs" in done.stdout
+    assert "this service holds SSE streams" in done.stdout
+    assert cli("check", "--url", f"{site.url}/not-routed").returncode == 1
 
 
 async def test_stopping_a_replica_under_load_loses_no_accepted_call(site):
