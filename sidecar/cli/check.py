@@ -4,6 +4,8 @@ import argparse
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from sidecar.cli import options
 from sidecar.cli.entry import build, choose, read_once
@@ -47,7 +49,12 @@ async def _findings(args: argparse.Namespace) -> AsyncIterator[Finding]:
         for finding in await probe_gateway(args.url, (), "/sse", headers):
             yield finding
         return
-    async with read_once(args) as (plan, surroundings):
+    sources = options.sources(args)
+    if args.offline and not sources.kubeconfig and all(isinstance(layer, Path) for layer in sources.layers):
+        sources = replace(sources, read_secrets=False, watch_ingresses=False)
+    async with read_once(sources) as (plan, surroundings):
+        if not sources.read_secrets and any("${secret." in reading.layer.text for reading in plan.readings):
+            yield Finding("ok", "Secrets were not read: a plain word stood in for each. --kubeconfig reads them.")
         entries = [choose(plan, args.server)] if args.server else [e for e in plan.entries if e.config is not None]
         for finding in (*plan.findings, *gateway_findings(plan, routes=args.route, replicas=args.replicas)):
             yield finding

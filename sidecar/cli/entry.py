@@ -9,7 +9,7 @@ from typing import Any
 from sidecar.cli import options
 from sidecar.config.discovery import discover
 from sidecar.config.entries import Entry
-from sidecar.config.feed import Feed
+from sidecar.config.feed import Feed, Sources
 from sidecar.config.plan import Plan
 from sidecar.errors import Fault
 from sidecar.runtime.host import ReplicaHost, Surroundings
@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def read_once(args: argparse.Namespace, *, serving: bool = False) -> AsyncIterator[tuple[Plan, Surroundings]]:
-    async with Feed(options.sources(args), registry.model_of) as feed:
+async def read_once(sources: Sources, *, serving: bool = False) -> AsyncIterator[tuple[Plan, Surroundings]]:
+    async with Feed(sources, registry.model_of) as feed:
         plan = await feed.next()
     surroundings = Surroundings(RedisLink(), serving=serving)
     surroundings.update(plan.settings.limits, discover(plan, feed.ingresses))
@@ -37,7 +37,7 @@ def build(entry: Entry, surroundings: Surroundings) -> Server[Any]:
 
 @asynccontextmanager
 async def open_server(args: argparse.Namespace, *, start: bool = True) -> AsyncIterator[Server[Any]]:
-    async with read_once(args) as (plan, surroundings):
+    async with read_once(options.sources(args)) as (plan, surroundings):
         server = build(choose(plan, args.server), surroundings)
         await surroundings.link.configure(plan.settings.redis)
         try:

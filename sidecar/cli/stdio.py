@@ -28,7 +28,7 @@ async def run(args: argparse.Namespace) -> int:
         if not options.has_config(args) and (entry := _from_environment()):
             await _serve(entry, Host(entry.name, serving=True), output)
             return 0
-        async with read_once(args, serving=True) as (plan, surroundings):
+        async with read_once(options.sources(args), serving=True) as (plan, surroundings):
             entry = choose(plan, args.server)
             await surroundings.link.configure(plan.settings.redis)
             await _serve(entry, ReplicaHost(entry.name, surroundings), output)

@@ -27,6 +27,7 @@ class Sources:
     kubeconfig: Path | None = None
     max_bytes: int = MAX_CONFIG_BYTES
     watch_ingresses: bool = False
+    read_secrets: bool = True
 
 
 class Feed:
@@ -75,7 +76,7 @@ class Feed:
             if self._unheard:
                 continue
             news, self._news = self._news, {}
-            resolver = Resolver(os.environ, dict(self._secrets))
+            resolver = Resolver(os.environ, dict(self._secrets), pretend=not self._sources.read_secrets)
             plan = await asyncio.to_thread(self._replan, news, resolver)
             self._follow_secrets(resolver.wanted)
             if not self._unheard:

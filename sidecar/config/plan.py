@@ -53,10 +53,14 @@ def make_plan(layers: Sequence[Layer], resolver: Resolver, model_of: ModelOf, be
     findings = [finding for reading in readings for finding in reading.findings]
     entries: list[Entry] = []
     for entry in (entry for reading in readings for entry in reading.entries):
-        for old in [old for old in entries if entry.path and old.route == entry.route]:
+        if old := next((old for old in entries if entry.path and old.route == entry.route), None):
             entries.remove(old)
             message = f"{entry.place} replaces {old.place}: both are on {entry.path}. Remove one, or change its path."
             findings.append(Finding("warning", message))
+            if entry.error and entry.config is None and old.config is not None:
+                # A slip while moving an entry to a later layer must not end the one that works.
+                access = entry.access if entry.access.stated else old.access
+                entry = replace(old, error=f"{entry.error} The entry that it replaces is serving.", access=access)
         entries.append(entry)
     for entry in entries:
         findings += [Finding("error", problem) for problem in (entry.error, entry.access.closed) if problem]

@@ -29,6 +29,7 @@ class Resolver:
 
     environ: Mapping[str, str]
     secrets: Mapping[ObjectName, Mapping[str, str] | str] = field(default_factory=dict)
+    pretend: bool = False  # Give a stand-in for every Secret's value, and want none.
     wanted: set[ObjectName] = field(default_factory=set)  # Every Secret asked for so far.
 
     def resolve(self, place: Place, namespace: str) -> Any:
@@ -53,6 +54,8 @@ class Resolver:
         return resolved
 
     def secret(self, name: ObjectName, key: str) -> str:
+        if self.pretend:
+            return f"unread.{name.namespace}.{name.name}.{key}"
         self.wanted.add(name)
         data = self.secrets.get(name, f"Secret {name} has not been read yet.")
         if isinstance(data, str):

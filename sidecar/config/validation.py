@@ -37,6 +37,8 @@ def validate(model: type[ModelT], data: Any, place: Place, folder: Path | None =
     except ValidationError as error:
         problems = dict.fromkeys(_describe(details, model, place) for details in error.errors())
         raise Fault(" ".join(list(problems)[:5])) from None
+    except Exception as bug:  # A validator's bug must cost one entry, and not the whole reload.
+        raise Fault(f"{place}: checking it failed with {type(bug).__name__}. Check its values' types.") from bug
 
 
 def _describe(details: ErrorDetails, model: type[BaseModel], place: Place) -> str:

@@ -13,11 +13,17 @@ from tests.harness.service import cli, write_config
 
 
 def test_offline_reports_every_finding_and_contacts_nothing(tmp_path):
-    servers = echo(volumn=1), echo("b", "/b", volume="loud"), echo("c", "/c", dangerous=True)
+    servers = echo(volumn=1, greeting="${secret.a.b}"), echo("b", "/b", volume="loud"), echo("c", "/c", dangerous=True)
     config = write_config(tmp_path / "c.yaml", *servers, redis={"address": f"127.0.0.1:{free_port()}"})
     result = cli("check", "--offline", "--config", config)
     assert result.returncode == 1
-    for expected in ("Did you mean volume?", "must be a whole number", "needs access", "2 errors, 1 warning"):
+    for expected in (
+        "Did you mean volume?",
+        "must be a whole number",
+        "needs access",
+        "were not read",
+        "2 errors, 1 warning",
+    ):
         assert expected in result.stdout
     assert "Redis" not in result.stdout
 

@@ -5,8 +5,11 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import model_validator
 
-from sidecar.config.references import ObjectName
+from sidecar.config import Model
+from sidecar.config.plan import make_plan
+from sidecar.config.references import ObjectName, Resolver
 from sidecar.telemetry.redaction import redact
 from tests.harness.plans import configmap, messages, plan_of
 
@@ -138,6 +141,25 @@ def test_a_later_server_on_the_same_path_and_domains_replaces_the_earlier():
     plan = plan_of(CLEAN, later)
     assert [entry.name for entry in plan.entries] == ["b", "c"]
     assert "(b.yaml, line 1) replaces mcpServer.servers[0] (a.yaml, line 5)" in messages(plan.findings, "warning")
+
+
+def test_a_broken_replacement_leaves_the_earlier_server_serving_under_its_access():
+    later = "mcpServer: {servers: [{name: b, type: eco, path: /echo, access: {consumers: []}}]}"
+    [entry] = plan_of(CLEAN, later).entries
+    assert (entry.name, entry.config.volume, entry.access.consumers) == ("echo", 3, ())
+    assert "b.yaml" in entry.error
+
+
+def test_a_bug_in_a_types_validator_fails_only_its_entry():
+    class Buggy(Model):
+        @model_validator(mode="before")
+        @classmethod
+        def crash(cls, data):
+            return data["volume"]["level"]
+
+    plan = make_plan([reading.layer for reading in plan_of(CLEAN).readings], Resolver({}), lambda _: Buggy)
+    assert "config (a.yaml, line 8): checking it failed with TypeError" in plan.entries[0].error
+    assert plan.settings.enable
 
 
 @pytest.mark.parametrize(
