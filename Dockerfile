@@ -27,6 +27,8 @@ RUN python3 -m compileall -q -x '/(test|tests|lib2to3|site-packages)/' \
 COPY --from=build /opt/venv /opt/venv
 COPY --from=build /opt/model /opt/model
 ENV PATH=/opt/venv/bin:$PATH HOME=/data MCP_SIDECAR_MODEL_PATH=/opt/model
+# ONNX Runtime reports usage to its makers unless told not to.
+ENV ORT_DISABLE_TELEMETRY=1
 USER 65532:65532
 WORKDIR /data
 EXPOSE 8080 9090
