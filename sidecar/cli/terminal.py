@@ -23,7 +23,12 @@ def count(least: int, most: int | None = None) -> Callable[[str], int]:
 
 def one_line(text: object) -> str:
     """Tools come from other people's servers, so their text must not drive the terminal."""
-    return " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
+    return _printable(" ".join("".join(c if c.isprintable() else " " for c in str(text)).split()))
+
+
+def _printable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding)
 
 
 def print_json(value: object) -> None:
@@ -43,7 +48,7 @@ def print_table(rows: Sequence[Sequence[str]], *, numbers: Sequence[int] = ()) -
         line = "  ".join(
             cell.rjust(widths[at]) if at in numbers else cell.ljust(widths[at]) for at, cell in enumerate(row)
         )
-        print(line.rstrip())
+        print(_printable(line.rstrip()))
 
 
 @contextmanager

@@ -28,7 +28,7 @@ class Milvus(Process):
             MilvusClient(f"http://127.0.0.1:{self.port}", self.username, self.password, timeout=10, dedicated=True)
         )
 
-    def fill(self, table, rows, *, dimensions=None, content_length=8192, created_at=True, metric="IP"):
+    def fill(self, table, rows, *, dimensions=None, content_length=8192, created_at=True, metric="IP", flush=False):
         """Create and load a collection as Higress's users do. A row has `id`, `content`, `metadata` and `vector`."""
         from pymilvus import DataType
 
@@ -44,7 +44,7 @@ class Milvus(Process):
             client.create_collection(table, schema=schema)
             for start in range(0, len(rows), 1000):
                 client.insert(table, rows[start : start + 1000])
-            if len(rows) >= 1024:  # The server indexes no smaller segment, and flushing takes seconds.
+            if flush:  # It takes seconds. A server uses its index only for 1,024 or more rows that are flushed.
                 client.flush(table)
             index = client.prepare_index_params()
             index.add_index("vector", "HNSW", metric_type=metric, params={"M": 8, "efConstruction": 64})

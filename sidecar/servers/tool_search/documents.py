@@ -12,7 +12,14 @@ from sidecar.telemetry.redaction import quote
 MAX_FILE_BYTES = 256 * 1024 * 1024
 _MAX_YAML_DEPTH = 100
 _BETWEEN = re.compile(r"(?:[\s,]|(?:#|//).*)*")  # What people leave between the values of JSON Lines.
-_JSON = json.JSONDecoder(strict=False)
+_FENCE = re.compile(r"\A(\s*)```.*\n|^```\s*\Z", re.MULTILINE)  # Around what was copied from a chat or a README.
+
+
+class NanOrInfinity:
+    """JSON has neither. This cannot be stored, so its tool is reported instead of getting a null."""
+
+
+_JSON = json.JSONDecoder(strict=False, parse_constant=lambda _: NanOrInfinity())
 
 
 class Document(NamedTuple):
@@ -38,6 +45,8 @@ for _tag, _pattern, _first in (
 
 def parse_documents(text: str, where: str) -> tuple[list[Document], list[str]]:
     """The values in a text, and a sentence for each line of JSON Lines that is broken. Other damage is a fault."""
+    if text.lstrip().startswith("```"):
+        text = _FENCE.sub(r"\1\n", text)
     start = _skip(text, 0)
     if start == len(text):
         raise Fault(f"{where} is empty. Check that it was saved in full.")
@@ -104,9 +113,10 @@ def _parse_yaml(text: str, where: str) -> list[Document]:
         mark = getattr(error, "problem_mark", None)
         place = f"{where}, line {mark.line + 1}" if mark else where
         problem = quote(getattr(error, "problem", None) or error)
-        raise Fault(
-            f"{place}: not valid YAML ({problem}). Check the indentation, and quote text with colons."
-        ) from None
+        fix = "Check the indentation, and quote text that has a colon."
+        if re.search(r"^ *\t|:\xa0|^ *\xa0", text, re.MULTILINE):
+            fix = "Replace its tabs and no-break spaces with spaces."
+        raise Fault(f"{place}: not valid YAML ({problem}). {fix}") from None
     if not documents:
         raise Fault(f"{where} is empty. Check that it was saved in full.")
     return documents

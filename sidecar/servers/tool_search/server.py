@@ -91,9 +91,11 @@ class ToolSearch(Server[ToolSearchConfig]):
         return ToolResult.text(page)
 
     async def start(self) -> None:
+        if not self.host.serving:
+            return  # A command reads only what it turns out to need.
         patience = _RELOAD_SECONDS if await self._replica.take_over() else _FIRST_START_SECONDS
         self._starting = self._background.spawn(self._first_try())
-        done, _ = await asyncio.wait([self._starting], timeout=patience if self.host.serving else None)
+        done, _ = await asyncio.wait([self._starting], timeout=patience)
         for task in done:
             task.result()
 
@@ -124,6 +126,8 @@ class ToolSearch(Server[ToolSearchConfig]):
 
     async def explain(self, query: str, limit: int | None, caller: Caller) -> Explanation:
         query = tools.read_query(query, self.host.limits.max_query_chars)
+        if not self.host.serving:
+            await self._first_try()  # Loading must not count against the search's deadlines.
         found = await self._find(query, tools.read_top_k(limit), caller)
         hits = []
         for match in found.matches:

@@ -11,6 +11,7 @@ import pytest
 
 from sidecar.errors import Fault
 from sidecar.servers import Caller
+from sidecar.servers.tool_search.catalog import copy
 from sidecar.servers.tool_search.store.collection import Collection
 from tests.harness.milvus import MilvusLite
 from tests.harness.programs import eventually, free_port
@@ -63,6 +64,21 @@ async def test_more_than_16384_rows_are_read_and_their_vectors_only_once(start, 
     await eventually(lambda: len(fetched) >= 2, "a second refresh")
     assert subject.health.tools == 16_500
     assert fetched[:2] == [16_500, 128]
+
+
+async def test_a_collection_too_large_to_compare_whole_is_still_followed(start, milvus_lite, monkeypatch):
+    monkeypatch.setattr(copy, "_COMPARED_WHOLE", 2)
+    monkeypatch.setattr(copy, "_COMPARED_TEXTS", 1)
+    vector = milvus_lite.vector()
+    table = vector["tableName"]
+    milvus_lite.fill(table, [foreign_row(one, created_at=1) for one in TOOLS])
+    subject = await start(vector=vector, search=QUICK)
+    with milvus_lite.client() as client:
+        client.delete(table, ids=[TOOLS[0]["name"]])
+        client.insert(table, [foreign_row(tool("new"), created_at=1)])
+        client.upsert(table, [foreign_row(tool("dated"), id=TOOLS[1]["name"], created_at=2)])
+        client.upsert(table, [foreign_row(tool("undated"), id=TOOLS[2]["name"], created_at=1)])
+    await subject.wait_listed(["new", "dated", "undated", TOOLS[3]["name"], TOOLS[4]["name"]])
 
 
 async def test_our_own_writes_show_at_once_on_another_replica(start, milvus_lite, source, catalog_file):

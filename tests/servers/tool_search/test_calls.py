@@ -1,7 +1,8 @@
 """`x_higress_tool_call`."""
 
-import json
+import asyncio
 import logging
+import re
 
 import pytest
 
@@ -9,7 +10,7 @@ from sidecar.client import Connection, Endpoint
 from sidecar.errors import Fault
 from sidecar.servers import Caller, ToolFilter
 from sidecar.servers.tool_search import calls
-from tests.harness.programs import eventually
+from tests.harness.programs import ROOT, eventually
 from tests.harness.service import write_config
 from tests.harness.upstream import tool
 from tests.servers.tool_search.bench import NAMES
@@ -91,18 +92,23 @@ async def test_a_call_that_times_out_is_not_sent_again(call, server):
     assert [arguments for _, arguments, _ in server.calls] == [{}, {"second": True}]
 
 
-async def test_a_real_client_searches_and_calls_what_it_found(everything, serve, config, tmp_path):
+async def test_a_real_client_searches_and_calls_what_it_found(everything, serve, config, tmp_path, monkeypatch, capsys):
     sections = {**config, "sources": [{"name": "demo", "url": everything.url}], "expose": ["search", "call"]}
     access = {"consumers": [{"name": "agent", "api_key": "agent-key", "deny": ["*env*"]}]}
     entry = {"name": "s", "type": "tool-search", "path": "/s", "access": access, "config": sections}
     service = serve("--config", write_config(tmp_path / "config.yaml", entry))
     await eventually(lambda: service.entry("s")["tools"])
     url = service.url + ("/s/sse" if everything.transport == "sse" else "/s")
+
+    example, handing_over = re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)
+    monkeypatch.setenv("TOOLS_URL", url)
+    monkeypatch.setenv("AGENT_KEY", "agent-key")
+    await asyncio.to_thread(exec, example, {})
+    assert "42" in capsys.readouterr().out
+    exec(handing_over, names := {"tools": [tool("a.b___" + "c" * 80)]})
+    assert re.fullmatch(r"[\w-]{1,64}", names["anthropic_tools"][0]["name"])
+
     async with Connection(Endpoint(url, {"Authorization": "Bearer agent-key"})) as client:
-        found = await client.call_tool("x_higress_tool_search", {"query": "the sum of two numbers", "topK": 1})
-        [best] = json.loads(found["content"][0]["text"])["tools"]
-        result = await client.call_tool("x_higress_tool_call", {"name": best["name"], "arguments": {"a": 19, "b": 23}})
-        assert "42" in result["content"][0]["text"]
         image = await client.call_tool("x_higress_tool_call", {"name": "demo___get-tiny-image"})
         assert "image" in [block["type"] for block in image["content"]]
         assert (await client.call_tool("x_higress_tool_call", {"name": "demo___get-env"}))["isError"]

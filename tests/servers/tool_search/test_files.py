@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidecar.errors import Fault
+from sidecar.servers.tool_search.catalog.entry import read_entry
 from sidecar.servers.tool_search.queries import LabelledQuery, parse_queries
 from sidecar.servers.tool_search.sources.files import parse_tool_file, read_tool_file
-from sidecar.servers.tool_search.store.rows import STAMP_KEY
+from sidecar.servers.tool_search.store.rows import STAMP_KEY, Origin, Stamp, stamped
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 A, B = ({"name": name, "description": "Météo 天气", "inputSchema": SCHEMA} for name in "ab")
@@ -39,6 +40,7 @@ SHAPES = {
     "openai": json.dumps([{"type": "function", "function": one} for one in reshaped("parameters", strict=True)]),
     "openai responses": json.dumps({"model": "m", "tools": reshaped("parameters", type="function")}),
     "anthropic": json.dumps(reshaped("input_schema", cache_control={"type": "ephemeral"})),
+    "copied from a chat": f"```json\n{json.dumps([A, B])}\n```\n",
     "repeated": json.dumps([A, B, A]),
 }
 
@@ -72,6 +74,7 @@ def test_yaml_keeps_what_looks_like_other_types():
         ({"name": "c", "inputSchema": "{}"}, "its inputSchema must be an object"),
         ({"name": "c\nd"}, "must be one line"),
         ({"name": "c", "description": "\ud800"}, "cannot be stored as JSON"),
+        ({"name": "c", "maximum": float("inf")}, "NanOrInfinity"),
         ({"name": "c", "default": 2**70}, "cannot be stored as JSON"),
         ({"name": "c", "x": json.loads("[" * 150 + "]" * 150)}, "nested over 100 deep"),
         ({"name": "a", "description": "another"}, "a second tool is named a"),
@@ -113,6 +116,7 @@ UNREADABLE = {
     BOMB: "aliases expand too far",
     "&a [*a]": "aliases expand too far",
     "tools:\n - name: a\n  description: b": "line 3: not valid YAML",
+    "tools:\n\t- name: a": "line 2: .* tabs",
     "name: !!int x": "not valid YAML",
     "name,description\na,b": "holds no tool definitions",
     '{"tools": null}': "holds no tool definitions",
@@ -125,6 +129,13 @@ UNREADABLE = {
 def test_a_file_that_cannot_be_read_says_why(text):
     with pytest.raises(Fault, match=UNREADABLE[text]):
         parse_tool_file(text, "tools")
+
+
+@pytest.mark.parametrize("meta", [{}, None, {"theirs": 1}])
+def test_a_stored_tool_reads_back_as_unchanged(meta):
+    [tool] = parse_tool_file(json.dumps({**A, "_meta": meta}), "tools").tools.values()
+    metadata = stamped(tool.definition, Stamp(Origin("owner", "source"), True, "model", tool.text_digest))
+    assert read_entry({"id": "a", "metadata": metadata}).digest == tool.digest
 
 
 def test_a_source_cannot_forge_our_stamp():

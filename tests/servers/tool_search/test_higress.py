@@ -44,7 +44,7 @@ async def test_the_stock_configmap_serves_an_indexed_collection_that_pymilvus_fi
 ):
     tools = TOOLS + many(1100)
     rows = [foreign_row(one, dimensions=1024) for one in tools]
-    milvus.fill("apig_mcp_tools", rows)
+    milvus.fill("apig_mcp_tools", rows, flush=True)
     path = tmp_path / "higress-config.yaml"
     path.write_text(CONFIGMAP.format(redis=redis.address, port=milvus.port, api=embedding_api.url))
     service = serve("--config", path)

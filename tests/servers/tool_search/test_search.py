@@ -29,7 +29,7 @@ def start_in_each_mode(request, start):
 def big_table(milvus_server):
     """2,001 tools, of which the 12 of `team` are the least like any query here."""
     tools = many(1989) + [tool(f"team___job_{n}", f"Run job j{n}") for n in range(12)]
-    milvus_server.fill("big", [foreign_row(one) for one in tools])
+    milvus_server.fill("big", [foreign_row(one) for one in tools], flush=True)
     return milvus_server.vector("big", maxTools=5)
 
 
@@ -94,6 +94,26 @@ async def test_rows_that_others_wrote_oddly_get_sensible_answers(start_in_each_m
         hits = (await subject.server.explain(query, None, Caller())).hits
         assert len(hits) == 7
         assert all(math.isfinite(hit.score) and hit.score == pytest.approx(sum(hit.parts.values())) for hit in hits)
+
+
+async def test_a_collection_from_pymilvuss_quick_set_up_is_served(start_in_each_mode, milvus_lite, build, catalog_file):
+    vector = milvus_lite.vector()
+    with milvus_lite.client() as client:
+        client.create_collection(vector["tableName"], DIMENSIONS)
+        client.insert(vector["tableName"], [foreign_row(one, id=n + 1) for n, one in enumerate(TOOLS)])
+    assert (await (await start_in_each_mode(vector=vector)).search("weather forecast"))[0] == TOOLS[2]
+    with pytest.raises(Fault, match="cannot take our rows: its id is not a VarChar"):
+        await build(vector=vector).index(save(catalog_file, many(1)))
+
+
+async def test_a_name_that_rows_share_is_reported_and_copies_count_once(start, milvus_lite):
+    vector, other = milvus_lite.vector(), tool("mail___send", "Post a letter")
+    milvus_lite.fill(
+        vector["tableName"], [foreign_row(one, id=str(n)) for n, one in enumerate([TOOLS[3], TOOLS[3], other])]
+    )
+    subject = await start(vector=vector)
+    assert await subject.search("send an email") == [TOOLS[3], other]
+    assert "Several rows share a name: mail___send" in subject.health.warnings[0]
 
 
 @pytest.mark.parametrize("count", [0, 1])

@@ -53,6 +53,8 @@ async def test_a_live_server_is_followed_and_its_failures_remove_nothing(start, 
 
     server.on_list = fail_on_the_second_page
     assert (await subject.wait_source("live", lambda one: "out of memory" in one.error)).tools == 2
+    server.on_list = lambda cursor: {"tools": ["junk"]}
+    await subject.wait_source("live", lambda one: "is not a tool" in one.error and one.tools == 2)
     server.tools, server.on_list = [tool("a", "First", limit={"type": "integer"})], server.page
     await subject.wait_listed(["live___a"])
     assert "limit" in (await subject.search("first"))[0]["inputSchema"]["properties"]

@@ -1,7 +1,9 @@
 """Reading the collection into memory, and reading again only what changed."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal
 
 import numpy as np
@@ -16,7 +18,9 @@ from sidecar.servers.tool_search.store.rows import Row, RowId
 # How much of each row is held: `everything` adds keywords and vectors to `definitions`.
 Detail = Literal["names", "definitions", "everything"]
 
-_AUDITED_ROWS = 128
+# Milvus cannot say what changed. Each read compares the text of every row; in a larger collection, the `created_at`
+# of every row and the text of some. It compares only a few vectors. Those that it leaves out come in rotation.
+_COMPARED_WHOLE, _COMPARED_TEXTS, _COMPARED_VECTORS = 25_000, 5000, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +37,7 @@ class Copy:
 class Reader:
     def __init__(self, collection: Collection, background: Background) -> None:
         self._collection, self._thread = collection, background.thread
-        self._audited = 0
+        self._reads = 0
 
     async def read(self, old: Copy | None, detail: Detail, most: int) -> Copy:
         """Return `old` itself if nothing changed. Of more than `most` rows only the names are held."""
@@ -44,7 +48,11 @@ class Reader:
             old = None
         found: dict[RowId, Entry] = {}
         changed = 0
-        async for page in self._collection.scan(layout.text_fields):
+        self._reads += 1
+        pages: AsyncIterator[Sequence[Row]] = self._collection.scan(layout.text_fields)
+        if old and len(old.entries) > _COMPARED_WHOLE:
+            pages = self._collection.fetch(await self._suspects(old, found), layout.text_fields)
+        async for page in pages:
             changed += await self._thread(_take_page, page, old, detail, found)
         trusted = old if old and await self._vectors_hold(old, found) else None
         if trusted and not changed and len(found) == len(trusted.entries):
@@ -54,13 +62,33 @@ class Reader:
             await self._thread(_take_vectors, rows, copy)
         return copy
 
+    async def _suspects(self, old: Copy, found: dict[RowId, Entry]) -> list[RowId]:
+        """Put the rows that look unchanged in `found`, and return the ids of the rest."""
+        suspects: list[RowId] = []
+        due = self._due(old, _COMPARED_TEXTS)
+
+        def sift(page: Sequence[Row]) -> None:
+            for row in paced(page):
+                at = old.rows.get(row["id"])
+                if at is None or at in due or old.entries[at].created_at != row.get("created_at"):
+                    suspects.append(row["id"])
+                else:
+                    found[row["id"]] = old.entries[at]
+
+        async for page in self._collection.scan([name for name in ("id", "created_at") if name in old.layout.fields]):
+            await self._thread(sift, page)
+        return suspects
+
+    def _due(self, old: Copy, count: int) -> range:
+        start = self._reads % math.ceil(len(old.entries) / count) * count
+        return range(start, min(start + count, len(old.entries)))
+
     async def _vectors_hold(self, old: Copy, found: dict[RowId, Entry]) -> bool:
-        """Nothing shows that a vector alone was rewritten, so each read compares a few, in rotation."""
+        """Whoever rewrote one vector and nothing else has probably rewritten them all."""
         if not len(old.vectors):
             return True
-        start = self._audited if self._audited < len(old.entries) else 0
-        self._audited = start + _AUDITED_ROWS
-        ids = [entry.id for entry in old.entries[start : self._audited] if found.get(entry.id) is entry]
+        due = [old.entries[row] for row in self._due(old, _COMPARED_VECTORS)]
+        ids = [entry.id for entry in due if found.get(entry.id) is entry]
         async for rows in self._collection.fetch(ids, ["id", "vector"]):
             held = old.vectors[[old.rows[row["id"]] for row in rows]]
             if rows and not np.allclose(held, unit_vectors(rows), atol=1e-6):
@@ -91,7 +119,8 @@ def _take_page(page: Sequence[Row], old: Copy | None, detail: Detail, found: dic
 
 def _assemble(layout: Layout, detail: Detail, found: dict[RowId, Entry], old: Copy | None) -> tuple[Copy, list[RowId]]:
     """The new copy, and the ids whose vectors it still lacks."""
-    entries = sorted(found.values(), key=lambda entry: entry.name)  # They came by id, and the sort is stable.
+    entries = sorted(found.values(), key=attrgetter("id"))
+    entries.sort(key=attrgetter("name"))
     vectors = np.zeros((len(entries) if detail == "everything" else 0, layout.dimensions), np.float32)
     rows: dict[RowId, int] = {}
     missing = []

@@ -20,6 +20,7 @@ class Entry:
     stamp: Stamp | None = None
     digest: str = ""  # Of the definition, if the row has a stamp.
     version: int = 0  # See `version_of`.
+    created_at: int | None = None
     size: int = 0  # Of the definition, in bytes.
     definition: bytes = b""  # Ready to go into a reply. Empty above the in-memory limit.
     bag: bytes = b""  # Its keywords.
@@ -39,7 +40,8 @@ def read_entry(row: Row, version: int = 0, *, definition: bool = True, bag: bool
     written = _serialise(tool)
     # orjson's result may keep a buffer several times its length, so what is held is a copy.
     held = bytes(memoryview(written)) if definition else b""
-    return Entry(row["id"], name, stamp, definition_digest(tool) if stamp else "", version, len(written), held, words)
+    digest = definition_digest(tool) if stamp else ""
+    return Entry(row["id"], name, stamp, digest, version, row.get("created_at"), len(written), held, words)
 
 
 def _serialise(value: Any) -> bytes:

@@ -42,7 +42,7 @@ class Replica:
     async def take_over(self) -> bool:
         """Serve the copy that another instance holds, if there is one, until the first refresh."""
         copy = _latest.get(self._key)
-        if copy and self._host.serving and copy.detail in (self.detail, "names"):
+        if copy and copy.detail in (self.detail, "names"):
             async with self._turn:
                 await self._show(self.catalog.copy if self.catalog else copy)
         return self.catalog is not None

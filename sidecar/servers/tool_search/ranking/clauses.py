@@ -2,7 +2,7 @@
 
 import re
 
-from sidecar.servers.tool_search.ranking.keywords import KIND, NAME_WORD, query_keys
+from sidecar.servers.tool_search.ranking.keywords import query_keys
 from sidecar.servers.tool_search.ranking.terms import terms
 
 _JOIN = re.compile(r"[.?!;]\s|[。？！；\n]|, and\b| \+ | (?:and then|then|also|as well as|after that)\b")
@@ -12,18 +12,15 @@ _MOST_TERMS = 1000
 
 def read_query(text: str) -> tuple[list[int], list[set[int]]]:
     """The query's keys, each once and those of names last; and the keys of each clause, if there are several."""
-    every: list[int] = []
+    in_text: list[int] = []
+    in_names: list[int] = []
     clauses: list[set[int]] = []
-    room = _MOST_TERMS
     for piece in _JOIN.split(text):
-        found = terms(piece)[:room]
-        every += (keys := query_keys(found))
-        if len(found) >= _FEWEST_TERMS and len(clauses) < _MOST_CLAUSES:
-            clauses.append(set(keys))
-        if not (room := room - len(found)):
+        words, pairs, name_words = query_keys(terms(piece)[: _MOST_TERMS - len(in_names)])
+        in_text += words + pairs
+        in_names += name_words
+        if len(words) >= _FEWEST_TERMS and len(clauses) < _MOST_CLAUSES:
+            clauses.append({*words, *pairs, *name_words})
+        if len(in_names) == _MOST_TERMS:
             break
-    return sorted(dict.fromkeys(every), key=is_name_word), clauses if len(clauses) > 1 else []
-
-
-def is_name_word(key: int) -> bool:
-    return key & KIND == NAME_WORD
+    return list(dict.fromkeys(in_text + in_names)), clauses if len(clauses) > 1 else []

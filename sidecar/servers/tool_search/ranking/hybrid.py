@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidecar.embeddings import Vector
-from sidecar.servers.tool_search.ranking.clauses import is_name_word, read_query
+from sidecar.servers.tool_search.ranking.clauses import read_query
 from sidecar.servers.tool_search.ranking.keywords import KeywordIndex, Postings
 from sidecar.servers.tool_search.ranking.names import NameIndex
 
@@ -56,6 +56,7 @@ class HybridIndex:
         self._keywords = KeywordIndex(bags)
         self._vectors = vectors
         self._comparable, self._incomparable = int(comparable.sum()), np.flatnonzero(~comparable)
+        self._averaging = (comparable / max(self._comparable, 1)).astype(np.float32)
         # Where a row's vector cannot be used, its keywords speak for its meaning too.
         self._amends = None if comparable.all() else np.where(comparable, 1, 2).astype(np.float32)
         self._nudged_rows = np.array(list(nudges), np.intp)
@@ -85,8 +86,7 @@ class HybridIndex:
 
     def _standardise(self, cosines: Vector) -> Vector:
         """A row that cannot be compared counts as average."""
-        cosines[self._incomparable] = 0
-        cosines -= float(cosines.sum()) / self._comparable
+        cosines -= cosines @ self._averaging
         cosines[self._incomparable] = 0
         cosines *= 1 / max(math.sqrt(float(cosines @ cosines) / self._comparable), 1e-3)
         return cosines
@@ -95,13 +95,15 @@ class HybridIndex:
         size, allowed = len(self._vectors), question.allowed
         keys, clauses = read_query(question.text)
         postings = self._keywords.postings(keys)
-        text_keys = len(postings.keys) - sum(map(is_name_word, postings.keys))
-        in_text = sum(postings.counts[:text_keys])
+        in_text = sum(postings.counts[: postings.text_keys])
 
         if semantic is not None and self._amends is not None:
+            postings = postings._replace(scores=postings.scores.copy())
             postings.scores[:in_text] *= self._amends[postings.rows[:in_text]]
-        first = np.zeros(size, np.float32) if semantic is None else semantic.copy()
-        np.add.at(first, postings.rows[:in_text], postings.scores[:in_text] * _KEYWORD_WEIGHT)
+        first = np.bincount(postings.rows[:in_text], postings.scores[:in_text], size).astype(np.float32)
+        first *= _KEYWORD_WEIGHT
+        if semantic is not None:
+            first += semantic
         if allowed is not None:
             first[~allowed] = -np.inf
         named = {row: n for row, n in self.names.rows(question.text).items() if allowed is None or allowed[row]}
@@ -113,7 +115,7 @@ class HybridIndex:
             return []
 
         meaning = np.zeros(len(rows)) if semantic is None else semantic[rows]
-        total = _look_closer(meaning, _table(postings, rows, size), postings.keys, text_keys, clauses)
+        total = _look_closer(meaning, _table(postings, rows, size), postings.keys, postings.text_keys, clauses)
         lift = np.zeros(len(rows))
         if named:
             lift = np.array([named.get(row, 0) for row in rows.tolist()]) * (math.ceil(np.ptp(total)) + 1)
@@ -143,7 +145,8 @@ def _table(postings: Postings, rows: NDArray[np.intp], size: int) -> _Scores:
 
 def _look_closer(meaning: _Scores, table: _Scores, keys: list[int], text_keys: int, clauses: list[set[int]]) -> _Scores:
     """Reward a name that the query covers, and the best tool for each clause."""
-    has = np.array([[True] * len(keys), *([key in clause for key in keys] for clause in clauses)], np.float32)
+    flags = b"\1" * len(keys) + b"".join([bytes(map(clause.__contains__, keys)) for clause in clauses])
+    has = np.frombuffer(flags, np.uint8).astype(np.float32).reshape(1 + len(clauses), len(keys))
     keyword = has[:, :text_keys] @ table[:text_keys]
     coverage = has[:, text_keys:] @ table[text_keys:]
     keyword[1:] *= _CLAUSE_EMPHASIS  # A clause has fewer words, set against the meaning of the whole query.

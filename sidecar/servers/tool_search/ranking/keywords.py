@@ -1,5 +1,6 @@
 """An inverted index of three kinds of key: words and pairs of words, scored by BM25, and the words of tools' names."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,13 +16,14 @@ _PAIR_WEIGHT = 0.4
 _K1, _B = 1.2, 0.5
 
 # A key is a hash, so there is no vocabulary to grow. Its last two bits give its kind. Keys never leave the process.
-WORD, PAIR, NAME_WORD, KIND = 0, 1, 2, 3
+_WORD, _PAIR, _NAME_WORD, _KIND = 0, 1, 2, 3
 _POSTING = np.dtype([("key", np.int64), ("weight", np.float32)])
 
 
-def query_keys(found: Sequence[str]) -> list[int]:
+def query_keys(found: Sequence[str]) -> tuple[list[int], list[int], list[int]]:
+    """The keys of each kind."""
     words = _word_keys(found)
-    return [*words, *_pair_keys(words), *(key | NAME_WORD for key in words)]
+    return words, _pair_keys(words), [key | _NAME_WORD for key in words]
 
 
 def tool_bag(name: str, description: str, parameters: str) -> bytes:
@@ -33,7 +35,7 @@ def tool_bag(name: str, description: str, parameters: str) -> bytes:
         (in_description, _DESCRIPTION),
         (_word_keys(terms(parameters)), _PARAMETERS),
         (_pair_keys(in_name) + _pair_keys(in_description), 1),
-        ([key | NAME_WORD for key in in_name], 1),
+        ([key | _NAME_WORD for key in in_name], 1),
     )
 
 
@@ -46,8 +48,9 @@ class Postings(NamedTuple):
     """The tools that have some keys. For a word of a name, the score is its share of that name, by rarity."""
 
     keys: list[int]  # Those that any tool has.
+    text_keys: int  # How many of them are words and pairs. The words of names follow.
     counts: list[int]  # For each key, how many of the rows and scores are its own.
-    rows: NDArray[np.int32]
+    rows: NDArray[np.intp]
     scores: NDArray[np.float32]
 
 
@@ -59,40 +62,40 @@ class KeywordIndex:
         # The last key is greater than any other, so that a binary search always lands on one.
         self._keys = np.append(keys[starts], np.iinfo(np.int64).max)
         self._spans = np.column_stack([np.append(starts, 0), np.append(starts + counts, 0)]).astype(np.int32)
-        self._rows = rows
-        kinds = (keys & KIND).astype(np.int8)
+        kinds = (keys & _KIND).astype(np.int8)
         del keys
 
         tools = sum(map(bool, bags)) or 1
-        self._scores = np.repeat(np.log1p((tools - counts + 0.5) / (counts + 0.5)).astype(np.float32), counts)
-        for kind, factor in ((WORD, 1), (PAIR, _PAIR_WEIGHT)):
+        scores = np.repeat(np.log1p((tools - counts + 0.5) / (counts + 0.5)).astype(np.float32), counts)
+        for kind, factor in ((_WORD, 1), (_PAIR, _PAIR_WEIGHT)):
             chosen = kinds == kind
             lengths = np.bincount(rows[chosen], weights[chosen], len(bags))
             damping = (_K1 * (1 - _B + _B * lengths / (lengths.sum() / tools or 1))).astype(np.float32)
-            self._scores[chosen] *= factor * (_K1 + 1) * weights[chosen] / (weights[chosen] + damping[rows[chosen]])
-        chosen = kinds == NAME_WORD
-        self._scores[chosen] /= np.bincount(rows[chosen], self._scores[chosen], len(bags))[rows[chosen]]
+            scores[chosen] *= factor * (_K1 + 1) * weights[chosen] / (weights[chosen] + damping[rows[chosen]])
+        chosen = kinds == _NAME_WORD
+        scores[chosen] /= np.bincount(rows[chosen], scores[chosen], len(bags))[rows[chosen]]
+        # Slicing and joining memoryviews costs a fraction of what it does with arrays.
+        self._rows, self._scores = rows.data, scores.data
 
     def postings(self, keys: list[int]) -> Postings:
-        places = self._keys.searchsorted(keys)
-        known, counts, rows, scores = [], [], [self._rows[:0]], [self._scores[:0]]
-        for key, nearest, (start, end) in zip(
-            keys, self._keys[places].tolist(), self._spans[places].tolist(), strict=True
-        ):
-            if key == nearest:
-                known.append(key)
-                counts.append(end - start)
-                rows.append(self._rows[start:end])
-                scores.append(self._scores[start:end])
-        return Postings(known, counts, np.concatenate(rows), np.concatenate(scores))
+        """The keys of names must come last."""
+        wanted = np.array(keys, np.int64)
+        places = self._keys.searchsorted(wanted)
+        known = self._keys.take(places) == wanted
+        spans = self._spans.take(places[known], axis=0).tolist()
+        keys = wanted[known].tolist()
+        rows = np.frombuffer(b"".join([self._rows[start:end] for start, end in spans]), np.int32).astype(np.intp)
+        scores = np.frombuffer(b"".join([self._scores[start:end] for start, end in spans]), np.float32)
+        text_keys = bisect_left(keys, True, key=lambda key: key & _KIND == _NAME_WORD)
+        return Postings(keys, text_keys, [end - start for start, end in spans], rows, scores)
 
 
 def _word_keys(found: Sequence[str]) -> list[int]:
-    return [hash(term) & ~KIND for term in found]
+    return [hash(term) & ~_KIND for term in found]
 
 
 def _pair_keys(words: Sequence[int]) -> list[int]:
-    return [hash(pair) & ~KIND | PAIR for pair in pairwise(words)]
+    return [hash(pair) & ~_KIND | _PAIR for pair in pairwise(words)]
 
 
 def _pack(*fields: tuple[list[int], float]) -> bytes:

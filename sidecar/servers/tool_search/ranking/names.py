@@ -6,19 +6,19 @@ import numpy as np
 
 from sidecar.servers.tool_search.config import SEPARATOR
 
-_LONGEST_QUERY = 300
+_PADDING = 10  # Spaces and quotes around a name.
 
 
 class NameIndex:
     def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
+        self._names, self._longest = names, max(map(len, names), default=0)
         keys = np.array([hash(_tail(name)) for name in names], np.int64)
         self._order = np.argsort(keys, kind="stable")
         self._keys = keys[self._order]
 
     def rows(self, query: str) -> dict[int, int]:
         """Each row that the query names, with or without its server, and how closely: 4 is letter for letter."""
-        if len(query) > _LONGEST_QUERY:
+        if len(query) > self._longest + _PADDING:
             return {}
         query = query.strip().strip("`'\"")
         key, found = hash(_tail(query)), {}

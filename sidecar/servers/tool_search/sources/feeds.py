@@ -54,6 +54,7 @@ async def read_server(
     if not any(tool.get("name") == SEARCH for tool in tools):
         items = ((f"{endpoint}, tool {number}", tool) for number, tool in enumerate(tools, 1))
         await background.thread(offer.take, items, name + SEPARATOR)
+        offer.complete &= bool(offer.tools or not tools)  # A list of nothing but junk is not an empty one.
     else:
         offer.problems.append(f"{endpoint} is itself a tool search, and was not indexed.")
     return offer

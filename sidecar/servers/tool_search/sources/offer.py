@@ -90,6 +90,9 @@ def _as_mcp(name: str, item: dict[str, Any]) -> dict[str, Any]:
 
 
 def _storable(definition: dict[str, Any]) -> dict[str, Any]:
+    if not (isinstance(meta := definition.get("_meta"), dict) and meta):
+        # It would not be read back, and so would look like a change to every sync.
+        definition = {key: value for key, value in definition.items() if key != "_meta"}
     try:
         written = orjson.dumps(definition, option=orjson.OPT_NON_STR_KEYS)
     except orjson.JSONEncodeError as error:

@@ -47,8 +47,8 @@ class Collection:
 
     async def scan(self, fields: list[str]) -> AsyncIterator[Sequence[Row]]:
         """Every row, by id, in pages. A page is decoded as it is read, which belongs in a thread."""
-        after = None
-        while page := await self._run("page", after, _PAGE_ROWS, fields):
+        after, size = None, _PAGE_ROWS if "metadata" in fields else 4 * _PAGE_ROWS
+        while page := await self._run("page", after, size, fields):
             after = page[-1]["id"]
             yield page
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -69,12 +70,14 @@ class Driver:
             raise Fault(f"Collection {self._table} has no primary field named id. {expected}")
         if fields.get("vector", {}).get("type") != DataType.FLOAT_VECTOR:
             raise Fault(f"Collection {self._table} has no float vector field named vector. {expected}")
-        if not fields.keys() & {"metadata", "content"}:
+        # pymilvus's quick set-up declares only the id and the vector, and keeps the rest in a dynamic field.
+        names = frozenset(fields) | ({"metadata", "content"} if described.get("enable_dynamic_field") else set())
+        if not names & {"metadata", "content"}:
             raise Fault(f"Collection {self._table} has neither metadata nor content. {expected}")
         return Layout(
             self._table,
             dimensions=int(fields["vector"]["params"]["dim"]),
-            fields=frozenset(fields),
+            fields=names,
             content_bytes=int(fields.get("content", {}).get("params", {}).get("max_length", CONTENT_BYTES)),
             unwritable=_why_unwritable(fields),
             identity=described.get("collection_id", 0),
@@ -168,7 +171,7 @@ class Driver:
             if config.folder and not self.engine:
                 from sidecar.servers.tool_search.store.embedded import Engine
 
-                if not create and not config.folder.exists():
+                if not create and not os.path.exists(config.folder):
                     raise self._missing()
                 self.engine = Engine.acquire(config.folder)
         token = config.token.get_secret_value().strip() if config.token else ""
