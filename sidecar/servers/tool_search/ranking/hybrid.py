@@ -23,7 +23,7 @@ _KEYWORD_WEIGHT = 0.28
 _NAME_WEIGHT = 3.0  # For a query that has every word of a tool's name.
 _CLAUSE_EMPHASIS, _CLAUSE_WEIGHT = 2.0, 0.5
 _SHORTLIST = 128  # More than any topK, so that the order never depends on topK.
-_PRECISION = 1e4  # Scores closer than its inverse are ties: the last bits differ between processors.
+_TIE = 1e-4  # Closer scores are equal: the last bits differ between processors, and with the size of a batch.
 
 
 class Question(NamedTuple):
@@ -119,17 +119,26 @@ class HybridIndex:
         lift = np.zeros(len(rows))
         if named:
             lift = np.array([named.get(row, 0) for row in rows.tolist()]) * (math.ceil(np.ptp(total)) + 1)
-        best = np.rint((total + lift) * -_PRECISION).argsort(kind="stable")[: question.limit]
+        best = _best_first(total + lift)[: question.limit]
         return list(map(Ranked, *(part[best].tolist() for part in (rows, meaning, total - meaning, lift))))
+
+
+def _best_first(scores: _Scores) -> NDArray[np.intp]:
+    """Ties keep their order. Rounding would not do: it splits the equal scores that straddle a step."""
+    order = (-scores).argsort(kind="stable")
+    descending = scores[order]
+    places = np.zeros(len(order), np.intp)
+    places[order[1:]] = (descending[:-1] - descending[1:] > _TIE).cumsum()
+    return places.argsort(kind="stable")
 
 
 def _shortlist(scores: Vector, floor: float) -> NDArray[np.intp]:
     """The best rows, in row order."""
     if len(scores) > _SHORTLIST:
-        floor = max(floor, float(np.partition(scores, -_SHORTLIST)[-_SHORTLIST]) - 1 / _PRECISION)
+        floor = max(floor, float(np.partition(scores, -_SHORTLIST)[-_SHORTLIST]) - _TIE)
     rows = (scores >= floor).nonzero()[0]
     if len(rows) > _SHORTLIST:
-        rows = np.sort(rows[np.rint(scores[rows] * -_PRECISION).argsort(kind="stable")[:_SHORTLIST]])
+        rows = np.sort(rows[_best_first(scores[rows])[:_SHORTLIST]])
     return rows
 
 
