@@ -22,6 +22,8 @@ _loading = threading.Lock()
 
 class _Model:
     def __init__(self, folder: Path, weights: Path, pooling: Path) -> None:
+        # Otherwise the runtime reports its use to Microsoft. Its own call to turn that off comes too late.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
         from tokenizers import Tokenizer
 

@@ -42,6 +42,7 @@ def model_folder(tmp_path_factory):
 
 def run_without_a_hub(**env):
     env = {**os.environ, "MCP_SIDECAR_MODEL_PATH": "", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", **env}
+    env.pop("ORT_DISABLE_TELEMETRY", None)
     return subprocess.run([sys.executable, "-c", PROGRAM], env=env, capture_output=True, text=True)
 
 
@@ -102,7 +103,9 @@ def test_a_cached_model_needs_no_hub():
 
 def test_the_preset_folder_needs_no_hub_and_nothing_is_written(model_folder, tmp_path):
     files = set(model_folder.rglob("*"))
-    assert run_without_a_hub(MCP_SIDECAR_MODEL_PATH=str(model_folder), HF_HOME=str(tmp_path)).stdout == "384\n"
+    # With its telemetry on, the ONNX runtime would keep a device id in the home folder.
+    home = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "HF_HOME"), str(tmp_path))
+    assert run_without_a_hub(MCP_SIDECAR_MODEL_PATH=str(model_folder), **home).stdout == "384\n"
     assert set(model_folder.rglob("*")) == files
     assert not list(tmp_path.iterdir())
 
