@@ -1,8 +1,9 @@
 """Time `search_embeddings` over HTTP, beside the bare SQL that it must run: `python -m benchmarks.transcripts`."""
 
 import argparse
-import http.client
 import json
+import re
+import socket
 import statistics
 import tempfile
 import time
@@ -50,6 +51,14 @@ def fill(connection, case, segments, dimensions):
         connection.execute(f"CREATE INDEX embeddings_vector_idx ON embeddings(libsql_vector_idx(embedding, {options}))")
 
 
+def post(client, body):
+    """On a bare socket, because an HTTP library's own time would count as the server's."""
+    client.sendall(b"POST /talks HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+    head, _, reply = client.recv(65_536).partition(b"\r\n\r\n")
+    length = int(re.search(rb"Content-Length: (\d+)", head)[1])
+    return reply + (client.recv(length - len(reply), socket.MSG_WAITALL) if len(reply) < length else b"")
+
+
 def measure(case, segments, args, api):
     """The median milliseconds of the bare SQL and of our search, and the median of their difference in each round."""
     with ExitStack() as stack:
@@ -64,7 +73,7 @@ def measure(case, segments, args, api):
         service.wait_state("talks", "serving")
         if case != "index":
             wait_for(lambda: 'operation="survey"' in fetch(f"{service.admin}/metrics")[1], "the start-up scan", 600)
-        client = stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", service.mcp_port)))
+        client = stack.enter_context(socket.create_connection(("127.0.0.1", service.mcp_port)))
         connection = stack.enter_context(closing(libsql.connect(url, auth_token=token)))
         indexed = "vector_top_k('embeddings_vector_idx', ?1, 5) k JOIN embeddings e ON e.rowid = k.id"
         sql = BARE.format(rows=indexed if case == "index" else "embeddings e")
@@ -75,9 +84,9 @@ def measure(case, segments, args, api):
             began = time.perf_counter()
             expected = connection.execute(sql, (vector,)).fetchall()
             between = time.perf_counter()
-            client.request("POST", "/talks", body)
-            found = json.loads(json.loads(client.getresponse().read())["result"]["content"][0]["text"])
+            reply = post(client, body)
             ended = time.perf_counter()
+            found = json.loads(json.loads(reply)["result"]["content"][0]["text"])
             # The index is approximate, and starts each search at a random row.
             assert case == "index" or found[0]["segment_text"] == expected[0][1]
             return (between - began) * 1000, (ended - between) * 1000

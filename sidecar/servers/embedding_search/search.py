@@ -49,7 +49,8 @@ _SCAN_AROUND = _NEAREST.format(
 )
 # The index gives only ids. It is asked for spares, since an embedding may have lost its segment.
 _INDEXED = _NEAREST.format(
-    distance=_QUICK, rows=f"vector_top_k('{INDEX}', ?1, 2 * ?2) k CROSS JOIN embeddings e ON e.rowid = k.id"
+    distance="vector_distance_cos(vector32(embedding), ?1)",
+    rows=f"vector_top_k('{INDEX}', ?1, 2 * ?2) k CROSS JOIN embeddings e ON e.rowid = k.id",
 )
 _GLANCE = f"""SELECT (SELECT count(*) FROM sqlite_master WHERE type = 'index' AND name = '{INDEX}'),
     (SELECT max(id) FROM embeddings),
