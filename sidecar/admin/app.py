@@ -1,4 +1,4 @@
-"""The admin port's routes."""
+"""The admin routes that read the service's state, and so run on its event loop."""
 
 import json
 from functools import partial
@@ -14,14 +14,6 @@ from sidecar.runtime.service import Runtime
 def make_app(runtime: Runtime) -> web.Application:
     collector = StateCollector(runtime)
 
-    async def healthz(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def readyz(_: web.Request) -> web.Response:
-        if runtime.ready:
-            return web.Response(text="ready\n")
-        return web.Response(status=503, text="shutting down\n" if runtime.stopping else "starting: see /status\n")
-
     async def status(_: web.Request) -> web.Response:
         return web.json_response(runtime.status(), dumps=partial(json.dumps, indent=2, ensure_ascii=False, default=str))
 
@@ -30,6 +22,6 @@ def make_app(runtime: Runtime) -> web.Application:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     app = web.Application()
-    app.add_routes(web.get(f"/{handler.__name__}", handler) for handler in (healthz, readyz, status, metrics))
+    app.add_routes([web.get("/status", status), web.get("/metrics", metrics)])
     add_console(app, runtime)
     return app

@@ -9,9 +9,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 
-from aiohttp import web
-
-from sidecar.admin.app import make_app
+from sidecar.admin.port import AdminPort
 from sidecar.cli import demo, options
 from sidecar.errors import Fault
 from sidecar.runtime.service import Runtime
@@ -51,15 +49,14 @@ async def run(args: argparse.Namespace) -> int:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with AsyncExitStack() as stack:
         stack.enter_context(tracing.exporting())
-        admin = web.AppRunner(make_app(runtime), access_log=None, keepalive_timeout=75, shutdown_timeout=1)
-        await admin.setup()
-        stack.push_async_callback(admin.cleanup)
+        admin = AdminPort(runtime)
+        stack.push_async_callback(admin.close)
         stack.push_async_callback(runtime.close)
         with _binding("--port", args.host, args.port):
             port = await runtime.front.listen(args.host, args.port)
         with _binding("--admin-port", args.host, args.admin_port):
-            await web.TCPSite(admin, args.host, args.admin_port).start()
-        url, admin_url = _url(args.host, port), _url(args.host, admin.addresses[0][1])
+            admin_port = await admin.listen(args.host, args.admin_port)
+        url, admin_url = _url(args.host, port), _url(args.host, admin_port)
         logger.info("Serving MCP on %s, and the admin port on %s", url, admin_url)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(runtime.run()), group.create_task(_when_warm(runtime, args, url, admin_url))]

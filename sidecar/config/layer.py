@@ -54,8 +54,10 @@ class Layer:
             section = _section(document) if document else None
         except Fault as fault:
             return self.failed(fault, text)
-        notice = "" if section else f"{self.origin} has no mcpServer section, so it adds nothing. Add one to use it."
-        return Layer(self.origin, self.folder, configmap, section, text, known=True, notice=notice)
+        layer = Layer(self.origin, self.folder, configmap, section, text, known=True)
+        if section or layer.is_higress:  # A stock Higress has no such section.
+            return layer
+        return replace(layer, notice=f"{self.origin} has no mcpServer section, so it adds nothing. Add one to use it.")
 
     def access_in_doubt(self, entry: Place) -> bool:
         """Whether the text that failed to parse may have changed this entry's `access`.

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -34,6 +35,7 @@ class Runtime:
         self.plan = Plan()
         self.warm = asyncio.Event()  # Set once the configuration is read and every entry has had its first try.
         self.stopping = False
+        self.last_beat = time.monotonic()  # When the event loop was last seen to turn.
         self._sources, self._routes, self._replicas = sources, routes, replicas
         self._link = RedisLink()
         self._surroundings = Surroundings(self._link, serving=True)
@@ -104,6 +106,7 @@ class Runtime:
     async def _keep_reporting(self) -> None:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
+            self.last_beat = time.monotonic()
             self._report()
 
     def _report(self) -> None:

@@ -27,7 +27,7 @@ class Admission:
         """Wait until this call may start.
 
         A search that is answered from memory never yields. Without a queue, overload would pile up unseen in the
-        sockets: nothing would count as in flight, nothing would be shed, and the probes would starve.
+        sockets: nothing would count as in flight, nothing would be shed, and streams and reloads would starve.
         """
         loop = asyncio.get_running_loop()
         if not self._turning:

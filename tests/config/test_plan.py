@@ -129,6 +129,11 @@ def test_higresss_own_types_are_skipped_without_a_finding():
     assert plan.findings == ()
 
 
+def test_only_higresss_own_configmap_may_lack_the_section_unremarked():
+    assert plan_of(configmap("downstream: {}"), CLEAN).findings == ()
+    assert "has no mcpServer section" in messages(plan_of(configmap("downstream: {}", "ours"), CLEAN).findings)
+
+
 def test_later_layers_win_and_servers_add_up():
     first = CLEAN + "  sse_path_suffix: /events\n  match_list: [{match_rule_type: prefix, match_rule_path: /echo}]"
     plan = plan_of(first, "mcpServer: {enable: false, servers: [{name: two, type: echo, path: /two}]}")
