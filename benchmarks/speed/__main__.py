@@ -83,6 +83,7 @@ def scale(rig, args):
 def memory(rig, args):
     size, dimensions, rounds = 20_000, 1024, 12
     with rig.serving(size, rig.api(dimensions), refreshSeconds=0.5) as service, rig.milvus.client() as client:
+        load(f"{service.url}/mcp", rig.queries, seconds=20, new=True)  # The caches fill up.
         held = []
         for added in range(1, rounds + 1):
             client.insert(rig.table(size, dimensions), [{**rig.row(size + added, dimensions), "created_at": 0}])

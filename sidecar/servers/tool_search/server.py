@@ -163,8 +163,10 @@ class ToolSearch(Server[ToolSearchConfig]):
 
     async def _first_try(self) -> None:
         async def read_then_sync() -> None:
-            with suppress(Fault):
-                await self._replica.refresh()
+            refresh = self._background.spawn(self._replica.refresh())
+            if not self._replica.catalog:  # A reload need not wait for it.
+                with suppress(Fault):
+                    await refresh
             if self.host.serving:
                 await self._roster.start()
 

@@ -11,6 +11,7 @@ from sidecar.errors import Fault
 from sidecar.servers import Host
 from sidecar.servers.tool_search.background import Background, pause
 from sidecar.servers.tool_search.catalog.copy import Copy, Detail, Reader
+from sidecar.servers.tool_search.catalog.heap import release_free_memory
 from sidecar.servers.tool_search.catalog.view import Catalog, Example, Lens
 from sidecar.servers.tool_search.store.collection import Collection
 from sidecar.servers.tool_search.store.layout import MissingCollection
@@ -127,7 +128,9 @@ class Replica:
         self._revision = revision
         if self._host.serving:
             _latest[self._key] = copy
-        return await self._show(copy)
+        catalog = await self._show(copy)
+        await self._background.thread(release_free_memory)
+        return catalog
 
     async def _show(self, copy: Copy) -> Catalog:
         while not (self.catalog and self.catalog.copy is copy and self.catalog.examples is self._examples):
