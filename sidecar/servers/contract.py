@@ -101,6 +101,10 @@ class Server(ABC, Generic[ConfigT]):
     def tools(self) -> Sequence[Mapping[str, Any]]:
         """The `tools/list` definitions. Read once, before `start`."""
 
+    def offers(self, tool: str, caller: Caller) -> bool:
+        """Whether `caller` may list and call one of `tools()`. A type that filters a catalog instead overrides this."""
+        return caller.allows(tool)
+
     @abstractmethod
     async def call(self, name: str, arguments: Mapping[str, Any], caller: Caller) -> ToolResult:
         """Run one of `tools()`. The arguments are unchecked. A `Fault` becomes a result with `isError`."""

@@ -35,6 +35,9 @@ class Mount:
         finally:
             self._started.set()
 
+    def offered(self, caller: Caller) -> list[str]:
+        return [tool for tool in self.tools if self.server.offers(tool, caller)]
+
     def hold(self) -> None:
         """Keep the server open until `release`, even if a reload replaces it."""
         self._holds += 1

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import mcp_types as types
 import orjson
 from mcp.server.connection import Connection
+from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel.server import Server as SdkServer
 from mcp.server.runner import modern_error_data, serve_one
 from mcp.shared import inbound
@@ -51,10 +52,10 @@ class _Exchange:
 class Dispatcher:
     def __init__(self, mount: Mount) -> None:
         self.mount = mount
-        listing = types.ListToolsResult(tools=[types.Tool.model_validate(tool) for tool in mount.tools.values()])
+        tools = {name: types.Tool.model_validate(tool) for name, tool in mount.tools.items()}
 
-        async def list_tools(*_: Any) -> types.ListToolsResult:
-            return listing
+        async def list_tools(context: ServerRequestContext[Caller], _: object) -> types.ListToolsResult:
+            return types.ListToolsResult(tools=[tools[name] for name in mount.offered(context.lifespan_context)])
 
         self._sdk: SdkServer[Any] = SdkServer(
             mount.name, version=__version__, instructions=mount.server.instructions, on_list_tools=list_tools
@@ -93,7 +94,7 @@ class Dispatcher:
                     serialised = self._serialise(result, version)
                     measured.outcome = "tool_error" if result.is_error else "ok"
                 else:
-                    serialised = orjson.dumps(await self._through_sdk(message, version))
+                    serialised = orjson.dumps(await self._through_sdk(message, caller, version))
                     measured.outcome = "ok"
                 return Reply(envelope.result(message.id, serialised))
             except Exception as failure:
@@ -101,11 +102,13 @@ class Dispatcher:
                 measured.outcome = "internal_error" if error.code == envelope.INTERNAL_ERROR else "protocol_error"
                 return Reply(envelope.error(message.id, error.code, error.message, error.data), status)
 
-    async def _through_sdk(self, message: Request, version: str) -> dict[str, Any]:
+    async def _through_sdk(self, message: Request, caller: Caller, version: str) -> dict[str, Any]:
         params = _HANDSHAKE_DEFAULTS | (message.params or {}) if message.method == "initialize" else message.params
         connection = Connection.from_envelope(version, None, None)
         exchange = cast(Any, _Exchange(message.id))
-        return await serve_one(self._sdk, exchange, message.method, params, connection=connection, lifespan_state=None)
+        return await serve_one(
+            self._sdk, exchange, message.method, params, connection=connection, lifespan_state=caller
+        )
 
     async def _call(
         self, params: dict[str, Any], caller: Caller, version: str, headers: Mapping[str, str] | None
@@ -115,10 +118,9 @@ class Dispatcher:
         if not (params.keys() == _PLAIN_CALL_KEYS and isinstance(name, str) and isinstance(arguments, dict)):
             methods.validate_client_request("tools/call", version, params)
         tool = self.mount.tools.get(params["name"])
-        if tool is None:
-            raise ProtocolError(
-                envelope.INVALID_PARAMS, f"Unknown tool. This server has: {', '.join(self.mount.tools)}."
-            )
+        if tool is None or not self.mount.server.offers(params["name"], caller):
+            offered = ", ".join(self.mount.offered(caller)) or "none"
+            raise ProtocolError(envelope.INVALID_PARAMS, f"Unknown tool. This server has: {offered}.")
         if version in MODERN_PROTOCOL_VERSIONS:
             if headers and (
                 mismatch := inbound.validate_mcp_param_headers(tool["inputSchema"], arguments or {}, headers)

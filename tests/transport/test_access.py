@@ -2,7 +2,7 @@ import pytest
 
 from tests.harness.mcp import echo
 
-A = {"name": "a", "api_key": "key-a", "allow": ["github___*"], "deny": ["*___delete_*"]}
+A = {"name": "a", "api_key": "key-a", "allow": ["github___*", "describe", "echo"], "deny": ["*___delete_*"]}
 B = {"name": "b", "api_key": "key-b"}
 TOOLS = ["github___create", "github___delete_repo", "slack___post"]
 
@@ -21,7 +21,25 @@ async def test_each_key_gets_its_own_tools(replica):
     service = await replica(echo(access={"consumers": [A, B, {"name": "c", "api_key": "key-c", "allow": []}]}))
     assert await describe(service, bearer("key-a")) == ("a", ["github___create"])
     assert await describe(service, {"authorization": "bearer  key-b"}) == ("b", TOOLS)
-    assert await describe(service, bearer("key-c")) == ("c", [])
+    assert (await service.call(headers=bearer("key-c")))[1]["error"]["message"].endswith("This server has: none.")
+
+
+async def test_a_servers_own_tool_that_is_denied_looks_like_one_that_does_not_exist(replica):
+    service = await replica(echo(access={"consumers": [A]}))
+    _, listed = await service.post("/echo", {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}, bearer("key-a"))
+    assert [tool["name"] for tool in listed["result"]["tools"]] == ["echo", "describe"]
+    denied, absent = [await service.call(tool=tool, headers=bearer("key-a")) for tool in ("fault", "absent")]
+    assert denied == absent
+    assert denied[1]["error"]["code"] == -32602
+
+
+async def test_a_tool_search_withholds_its_own_tools_only_by_their_whole_name(replica):
+    config = {"vector": {"type": "milvus", "uri": "absent.db"}, "expose": ["call", "list"]}
+    config["embedding"] = {"apiKey": "unused", "baseURL": "http://127.0.0.1:1"}
+    access = {"consumers": [A | {"deny": ["*list*", "x_higress_tool_call"]}]}
+    service = await replica({"name": "s", "type": "tool-search", "path": "/s", "config": config, "access": access})
+    _, listed = await service.post("/s", {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}, bearer("key-a"))
+    assert [tool["name"] for tool in listed["result"]["tools"]] == ["x_higress_tool_search", "x_higress_tool_list"]
 
 
 @pytest.mark.parametrize(

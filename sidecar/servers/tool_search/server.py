@@ -82,6 +82,10 @@ class ToolSearch(Server[ToolSearchConfig]):
     def tools(self) -> Sequence[Mapping[str, Any]]:
         return [tool for key, tool in tools.DEFINITIONS.items() if key == "search" or key in self.config.expose]
 
+    def offers(self, tool: str, caller: Caller) -> bool:
+        """Patterns are for the catalog, so one of these tools is withheld only when it is denied by its whole name."""
+        return caller.filter is None or tool not in caller.filter.deny
+
     async def call(self, name: str, arguments: Mapping[str, Any], caller: Caller) -> ToolResult:
         if name == tools.SEARCH:
             return await self._search(arguments, caller)
