@@ -166,9 +166,11 @@ class Indexing:
 
     def _forget(self, source: str) -> None:
         catalog, owner = self._replica.catalog, self._replica.lens.owner
-        origins = [one for one in (catalog.origins if catalog else ()) if (one.owner, one.source) == (owner, source)]
+        owned = [one for one in (catalog.origins if catalog else ()) if one.owner == owner]
+        origins = [one for one in owned if one.source == source]
         if not origins:
-            self._notes.append(f"Owner {quote(owner)} has no rows from a source named {source}.")
+            known = quote(", ".join(sorted({one.source for one in owned})) or "none")
+            self._notes.append(f"Owner {quote(owner)} has no rows from a source named {source}. It has: {known}.")
         for origin in origins:
             self._offers[self._claim(source, origin.server)] = Offer()
 

@@ -224,6 +224,16 @@ async def test_looking_creates_no_embedded_store(build, source, catalog_file, tm
     assert list(tmp_path.iterdir()) == [catalog_file]
 
 
+async def test_the_embedded_store_takes_writes_after_each_reload(start, source, catalog_file):
+    subject = await start(sources=[source])
+    for count in (4, 3, 2):
+        old, subject = subject, await start(sources=[source], description=str(count), search={"ranking": "vector"})
+        await old.close()
+        save(catalog_file, TOOLS[:count])
+        await subject.wait_source("file", lambda one, count=count: one.tools == count or one.error)
+        assert (subject.health.reason, len(await subject.search("anything"))) == ("", count)
+
+
 async def test_reloads_share_the_embedded_store_and_leave_nothing_behind(start, source, upstream, embedding_api):
     sources = [source, {"name": "live", "url": upstream([tool("ping", "Ping")]).url}]
 

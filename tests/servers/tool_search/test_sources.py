@@ -31,6 +31,11 @@ async def test_a_small_file_is_searchable_when_start_returns_and_is_followed(bui
     await subject.wait_source("file", lambda one: not one.error)
 
 
+async def test_a_new_store_is_filled_from_its_servers_before_start_returns(start, upstream):
+    subject = await start(sources=[{"name": "live", "url": upstream([tool("ping", "Ping")]).url}])
+    assert (subject.health.state, subject.health.tools) == ("serving", 1)
+
+
 async def test_start_does_not_wait_for_a_big_sync(start, source, catalog_file, embedding_api):
     save(catalog_file, many(400))
     embedding_api.hang = True

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from sidecar.servers import Host, SourceHealth
 from sidecar.servers.tool_search.background import Background
@@ -12,6 +13,9 @@ from sidecar.servers.tool_search.sources.feeds import Feed, feed_of
 from sidecar.servers.tool_search.sources.follower import Follower, summarise
 from sidecar.servers.tool_search.sources.gateway import Gateway
 from sidecar.servers.tool_search.sources.writer import Writer
+from sidecar.servers.tool_search.store.layout import MissingCollection
+
+_FIRST_FILL_SECONDS = 5
 
 
 class Roster:
@@ -28,7 +32,7 @@ class Roster:
         def follower_of(feed: Feed) -> Follower:
             return Follower(feed, writer, embedder, host.name, background)
 
-        self._background = background
+        self._background, self._replica = background, replica
         self._direct = {one.name: follower_of(feed_of(one, replica.lens.owner)) for one in sources if not one.gateway}
         self._gateways = [
             Gateway(one, writer, host, background, follower_of=follower_of, taken=self._taken)
@@ -54,7 +58,10 @@ class Roster:
             await gateway.look()
 
     async def start(self) -> None:
-        """Sync the files, and return once those that are small are done."""
+        """Sync the files, and return once those that are small are done.
+
+        With no collection yet, the servers get a moment too, so that a new pod does not turn ready with nothing.
+        """
         files = {name: follower for name, follower in self._direct.items() if not follower.feed.endpoint}
         self._first_steps = {name: self._background.spawn(follower.step()) for name, follower in files.items()}
         await self.look()
@@ -62,6 +69,13 @@ class Roster:
             await follower.settled.wait()
             if follower.progress:
                 return  # The others queue behind this long one.
+        if isinstance(self._replica.fault, MissingCollection):
+            servers = {name: follower for name, follower in self._direct.items() if name not in files}
+            self._first_steps |= {name: self._background.spawn(follower.step()) for name, follower in servers.items()}
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FIRST_FILL_SECONDS):
+                    for follower in servers.values():
+                        await follower.settled.wait()
 
     async def follow(self) -> None:
         async with asyncio.TaskGroup() as group:

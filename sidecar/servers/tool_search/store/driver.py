@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _CONNECT_SECONDS, _CALL_SECONDS, _LOAD_SECONDS = 3, 20, 120
 _CONNECT_FAILED, _NOT_FOUND, _NOT_LOADED = 2, 100, 101
+# gRPC's server hangs up, with a line on stderr, on a client that pings as often as pymilvus does.
+_IN_PROCESS = {"grpc.enable_http_proxy": 0, "grpc.keepalive_time_ms": 2**31 - 1}
 
 # It prints a traceback, with addresses and filters in it, for each failure that we report ourselves.
 for _name in ("pymilvus", "pymilvus.milvus_client"):
@@ -56,6 +58,8 @@ class Driver:
     def close(self) -> None:
         """Calls in flight fail at once."""
         with self._lock:
+            if self._closed:
+                return  # The engine is shared, and must be released only once.
             self._closed = True
             if self._client:
                 self._client.close()
@@ -178,7 +182,7 @@ class Driver:
         if not token and config.username and config.password:
             token = f"{config.username}:{config.password.get_secret_value()}"
         # A channel of its own does not inherit another's back-off, so it finds a restarted server at once.
-        options = {"grpc.use_local_subchannel_pool": 1, **({"grpc.enable_http_proxy": 0} if self.engine else {})}
+        options = {"grpc.use_local_subchannel_pool": 1, **(_IN_PROCESS if self.engine else {})}
         client = MilvusClient(
             self.engine.url if self.engine else config.url,
             token=token,
@@ -195,12 +199,13 @@ class Driver:
             return self._client or client
 
     def _missing(self) -> MissingCollection:
-        place = f"the embedded store {quote(self._config.uri)}"
+        place, key = f"the embedded store {quote(self._config.uri)}", "uri"
         if not self._config.folder:
+            key = "database"
             place = f"database {quote(self._config.database)} of Milvus at {quote(self._config.url)}"
         return MissingCollection(
-            f"Collection {self._table} does not exist in {place}. Check vector.tableName and vector.database, or "
-            "create it with `mcp-sidecar index` or a source."
+            f"Collection {self._table} does not exist in {place}. Check vector.tableName and vector.{key}, or "
+            "create it with `mcp-sidecar index`, which loads the files you name or else the entry's sources."
         )
 
     def _explain(self, error: Exception) -> Fault:
