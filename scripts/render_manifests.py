@@ -30,9 +30,16 @@ def render(*options) -> dict[str, dict]:
     text = subprocess.run([*command, *options], check=True, stdout=subprocess.PIPE, text=True).stdout
     objects = {}
     for item in filter(None, yaml.safe_load_all(text)):
+        if item["metadata"]["name"] == "mcp-sidecar-files":
+            continue  # An overlay generates its own.
         del item["metadata"]["labels"]["helm.sh/chart"], item["metadata"]["labels"]["app.kubernetes.io/managed-by"]
         assert objects.setdefault(item["kind"], item) is item, f"the chart rendered two of kind {item['kind']}"
     return objects
+
+
+def render_example(folder: Path, *options) -> dict[str, dict]:
+    files = [f"--set-file=files.tools\\.json={path}" for path in folder.glob("tools.json")]
+    return render("--values", folder / "config.yaml", *files, *options)
 
 
 def _kustomization(**fields) -> dict:
@@ -51,7 +58,7 @@ def _overlay(folder: Path, base: dict[str, dict]) -> dict:
         generatorOptions={"disableNameSuffixHash": True},
         configMapGenerator=[{"namespace": "higress-system", **entry} for entry in maps],
     )
-    rules = render("--values", folder / "config.yaml")["Role"]["rules"]
+    rules = render_example(folder)["Role"]["rules"]
     if added := [rule for rule in rules if rule not in base["Role"]["rules"]]:
         patch = _dump([{"op": "add", "path": "/rules/-", "value": rule} for rule in added])
         overlay["patches"] = [{"target": {"kind": "Role", "name": "mcp-sidecar"}, "patch": patch}]

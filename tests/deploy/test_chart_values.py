@@ -16,6 +16,9 @@ from tests.harness.programs import ROOT
 ENTRY = {"name": "tool-search", "type": "tool-search", "path": PATH}
 GATEWAY_API = {"ingress": {"enabled": False}, "httpRoute": {"enabled": True, "parentRefs": [{"name": "edge"}]}}
 
+UNMOUNTED = {"name": "a", "type": "tool-search", "path": "/a", "config": {}}
+UNMOUNTED["config"]["sources"] = [{"name": "a", "file": "/etc/mcp-sidecar/tools.json"}]
+
 
 def with_entry(**keys):
     return {"mcpServer": {"servers": [{**ENTRY, **keys}]}}
@@ -63,6 +66,8 @@ def readable_secrets(objects):
         ({"serviceAccount": {"create": False}}, "serviceAccount.name"),
         ({"prometheusRule": {"enabled": True}}, "serviceMonitor.enabled"),
         ({"serviceMonitor": {"enabled": True}, "networkPolicy": {"enabled": True}}, "networkPolicy.adminPeers"),
+        ({"image": {"repository": "registry:5000/sidecar:0.1.0"}}, "image.tag"),
+        ({"mcpServer": {"servers": [UNMOUNTED]}}, "files"),
         ({"podLabels": {"app.kubernetes.io/name": "other"}}, "podLabels"),
     ],
 )

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 import yaml
 
-from scripts.render_manifests import MANIFESTS, generated_files, render
+from scripts.render_manifests import MANIFESTS, generated_files, render, render_example
 from tests.deploy.chart import Objects, container_of
 from tests.harness.programs import program
 from tests.harness.service import cli
@@ -27,9 +27,7 @@ def test_kubectl_applies_the_manifests(kube):
 @each_example
 def test_an_example_gives_the_same_with_kustomize_as_with_helm(folder):
     built = Objects(subprocess.check_output([program("kubectl"), "kustomize", folder], text=True))
-    chart = render(
-        "--values", folder / "config.yaml", "--set", "image.repository=registry.example.com/higress-mcp-sidecar"
-    )
+    chart = render_example(folder, "--set", "image.repository=registry.example.com/higress-mcp-sidecar")
     layer, *files = built.all("ConfigMap")
     assert layer["metadata"] == chart["ConfigMap"]["metadata"]
     assert yaml.safe_load(layer["data"]["higress"]) == yaml.safe_load(chart.pop("ConfigMap")["data"]["higress"])

@@ -44,3 +44,13 @@
     {{- fail (printf "podLabels: the chart selects its pods by %s. Remove it." $name) }}
   {{- end }}
 {{- end }}
+{{- if contains ":" (base .Values.image.repository) }}
+  {{- fail "image.repository: it ends in a tag. Move that to image.tag." }}
+{{- end }}
+{{- $mounted := contains "/etc/mcp-sidecar" (toJson .Values.extraVolumeMounts) }}
+{{- range regexFindAll "\"/etc/mcp-sidecar/[^\"/$]+\"" (toJson .Values.mcpServer) -1 }}
+  {{- $file := base (trimAll "\"" .) }}
+  {{- if not (or $mounted (hasKey ($.Values.files | default dict) $file)) }}
+    {{- fail (printf "files: mcpServer names %s, which is not there. Add --set-file 'files.%s=PATH'." . (replace "." "\\." $file)) }}
+  {{- end }}
+{{- end }}
