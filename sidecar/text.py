@@ -37,7 +37,8 @@ def read_text(path: Path, *, max_bytes: int) -> str:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
     except OSError as error:
-        raise Fault(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+        fix = f"Name its files, as in {path}/*" if path.is_dir() else "Check the path and its permissions"
+        raise Fault(f"Cannot read {path}: {error.strerror}. {fix}.") from error
     if len(data) > max_bytes:
         raise Fault(f"{path} is larger than the limit of {max_bytes:,} bytes. Split it into smaller files.")
     return decode(data, str(path))

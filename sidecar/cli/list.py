@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def run(args: argparse.Namespace) -> int:
     async with open_server(args) as server:
         if not isinstance(server, Listable):
-            raise Fault(f"Server {server.host.name} is of a type that has no catalog. Pick another with --server.")
+            raise Fault(f"Server {server.host.name} is of a type that has no catalog to list. Try `search`.")
         listing = await server.listing(Caller(), limit=args.limit)
     if args.json:
         print_json({"tools": listing.tools})

@@ -42,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {redact(str(fault))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        if args.command == "index":
+            print("Stopped. What was stored is kept, and the same command does the rest.", file=sys.stderr)
         return 130
     except BrokenPipeError:  # As in `list | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -63,5 +65,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             group.add_argument("--log-queries", action="store_true", help="log the text of each query")
             command.set_defaults(run=module.run)
             # Unlike `parse_args`, this lets flags stand between a command's files.
-            return command.parse_intermixed_args(argv[1:], argparse.Namespace(command=name))
+            args, extra = command.parse_known_intermixed_args(argv[1:], argparse.Namespace(command=name))
+            if extra:
+                hint = "" if extra[0].startswith("-") else ". A configuration file goes after --config"
+                command.error(f"unrecognized arguments: {' '.join(extra)}{hint}")
+            return args
     return parser.parse_args(argv)

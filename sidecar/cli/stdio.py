@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(args: argparse.Namespace) -> int:
     with stdio.claim_stdout() as output:
-        if not options.has_config(args) and (entry := _from_environment()):
+        if not options.has_config(args):
+            entry = _from_environment()
             await _serve(entry, Host(entry.name, serving=True), output)
             return 0
         async with read_once(options.sources(args), serving=True) as (plan, surroundings):
@@ -55,7 +56,7 @@ async def _serve(entry: Entry, host: Host, output: BinaryIO) -> None:
             await instance.close()
 
 
-def _from_environment() -> Entry | None:
+def _from_environment() -> Entry:
     for name in registry.registered():
         try:
             server_type = registry.load(name)
@@ -64,4 +65,7 @@ def _from_environment() -> Entry | None:
         if (config := server_type.config_from_environment(os.environ)) is not None:
             place = Place(Document("the environment", config))
             return Entry(name, name, "/", place, config=validate(server_type.config_model, config, place, Path.cwd()))
-    return None
+    raise Fault(
+        "No configuration was given. Pass --config FILE or, for transcript search, set TURSO_URL, TURSO_AUTH_TOKEN "
+        "and VOYAGE_API_KEY."
+    )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sidecar.config.access import Access, read_access
+from sidecar.config.access import Access, read_access, resembles_access
 from sidecar.config.document import Place
 from sidecar.config.layer import Layer
 from sidecar.config.matching import MatchRule
@@ -123,7 +123,8 @@ class _Reader:
             entry = last_good if again.error else again
             error += " The last good version is serving, but would not survive a restart."
         access = self._access(replace(entry, place=access_place))
-        warnings = (*(warning for _, warning in unknown), *access.warnings)
+        ignored = [warning for key, warning in unknown if not resembles_access(str(key.path[-1]))]
+        warnings = (*ignored, *access.warnings)
         return replace(entry, error=error, access=access, access_place=access_place, warnings=warnings)
 
     def _access(self, entry: Entry) -> Access:

@@ -1,6 +1,6 @@
 """Checks data against a model, and words what is wrong by key path and line."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -50,10 +50,13 @@ def _describe(details: ErrorDetails, model: type[BaseModel], place: Place) -> st
         is_section = len(path) == 1 and any(_models(_keys(model).get(str(path[0]))))
         problem = f"missing {dotted(path)}{' configuration' if is_section else ''}. Add it"
     elif details["type"] == "extra_forbidden":
-        problem = "unknown key. Correct or remove it"
+        known = _keys(model)
+        for key in (key for key in path[:-1] if isinstance(key, str)):
+            known = {name: kind for inner in _models(known.get(key)) for name, kind in _keys(inner).items()}
+        problem = f"unknown key. {_suggestion(str(path[-1]), known)}"
     else:
         problem = _EXPECTED.get(details["type"]) or str(cause or details["msg"]).replace("Input should", "must")
-    return f"{place.at(*path)}: {problem.rstrip('.')}."
+    return f"{place.at(*path)}: {problem}{'' if problem.endswith(('.', '?')) else '.'}"
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -82,11 +85,13 @@ def unknown_keys(annotation: Any, place: Place) -> Iterator[tuple[Place, str]]:
                 yield place.at(key), unknown_key_warning(place.at(key), known)
 
 
-def unknown_key_warning(place: Place, known: Iterable[str]) -> str:
-    known = list(known)
-    guess = nearest(str(place.path[-1]), known)
-    fix = f"Did you mean {guess}?" if guess else f"The known keys there are: {', '.join(known) or 'none'}."
-    return f"{place}: unknown key, so it is ignored. {fix}"
+def unknown_key_warning(place: Place, known: Collection[str]) -> str:
+    return f"{place}: unknown key, so it is ignored. {_suggestion(str(place.path[-1]), known)}"
+
+
+def _suggestion(key: str, known: Collection[str]) -> str:
+    guess = nearest(key, known)
+    return f"Did you mean {guess}?" if guess else f"The known keys there are: {', '.join(known) or 'none'}."
 
 
 def _keys(model: type[BaseModel]) -> dict[str, Any]:

@@ -119,7 +119,8 @@ class Runtime:
         for post in self.supervisor.posts:
             (state, _, health), entry = state_of(post), post.entry
             level = logging.WARNING if state in ("degraded", "failed") else logging.INFO
-            text = f"Server {entry.name} on {entry.path or 'no path'} is {state}. {health.reason}".strip()
+            verdict = "has failed, for the cause above" if state == "failed" else f"is {state}"
+            text = f"Server {entry.name} on {entry.path or 'no path'} {verdict}. {health.reason}".strip()
             if state != "starting":
                 lines[id(post.instance), text] = level, text
         if self._link.connected:

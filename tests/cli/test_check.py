@@ -56,6 +56,10 @@ def test_a_missing_config_is_one_plain_line(arguments, expected):
     assert result.stderr.startswith(f"error: {expected}")
 
 
+def test_a_config_without_its_flag_is_told_the_flag():
+    assert "goes after --config" in cli("check", "config.yaml").stderr
+
+
 def test_url_finds_us_and_a_consumer_header_that_anyone_can_forge(serve, tmp_path):
     consumers = [{"name": "a", "api_key": "key-of-a"}]
     trusting = echo("t", "/t", access={"trust_gateway_consumer": True, "consumers": consumers})

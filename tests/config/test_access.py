@@ -71,6 +71,13 @@ def test_a_slip_in_access_closes_that_entry_only(old, new):
     assert (public.access.closed, public.access.consumers) == ("", None)
 
 
+def test_a_slip_in_access_gets_one_message_with_the_right_spelling():
+    [finding] = edit(GUARDED.replace("api_key: key", "apiKey: key")).findings
+    assert "consumers[1].apiKey (a.yaml, line 15): unknown key. Did you mean api_key?" in finding.message
+    [finding] = edit(GUARDED.replace("access", "acess")).findings
+    assert "closed" in finding.message
+
+
 def test_access_indented_too_little_closes_the_entries_that_have_none():
     text = "mcpServer:\n  servers:\n  - {name: a, type: echo, path: /a}\n  access: {consumers: []}"
     assert "mcpServer.access (a.yaml, line 4)" in plan_of(text).entries[0].access.closed
