@@ -131,7 +131,7 @@ class Feed:
             self._secrets[name] = (
                 f"Secret {name} does not exist. Create it, and list it in the chart value rbac.secrets."
             )
-        elif seen.forbidden or not isinstance(self._secrets.get(name), dict):
+        elif seen.revoked or not isinstance(self._secrets.get(name), dict):
             self._secrets[name] = seen.problem  # While the API server is merely away, the last value stands.
         self._heard(name)
 

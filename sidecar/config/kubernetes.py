@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ Kind = Literal["ConfigMap", "Secret", "Ingress"]
 
 _WATCH_SECONDS = 60  # The server ends each watch after this long, so a silent connection is a dead one.
 _RETRY_SECONDS = 1
+_DENIALS_TO_BELIEVE = 30  # An API server that has just started denies everyone until it has read its RBAC rules.
 _RESOURCES = {"ConfigMap": "configmaps", "Secret": "secrets", "Ingress": "ingresses"}
 _GRANTS = {
     "ConfigMap": "Grant list and watch on it, as the chart's Role does.",
@@ -31,7 +33,7 @@ class Observation:
 
     objects: dict[str, Any] = field(default_factory=dict)
     problem: str = ""
-    forbidden: bool = False
+    revoked: bool = False  # The right to see them is gone, so what was seen before must not be used.
 
 
 class _Refused(Exception):
@@ -55,18 +57,18 @@ class Cluster:
     async def watch(self, kind: Kind, namespace: str, name: str | None, report: Callable[[Observation], None]) -> None:
         """Report the named object, or all of its kind, now and after each change. Runs until cancelled."""
         what = f"{kind} {namespace}/{name}" if name else f"{_RESOURCES[kind]} in namespace {namespace}"
+        denials = 0
         while True:
+            began = time.monotonic()
             try:
                 async for objects in self._list_and_watch(kind, namespace, name):
+                    denials = 0
                     report(Observation(objects))
             except _Refused as refusal:
                 if refusal.status == 403:
                     fix = _GRANTS[kind].format(namespace=namespace, name=name)
-                    report(
-                        Observation(
-                            problem=f"RBAC forbids this account to {refusal.verb} {what}. {fix}", forbidden=True
-                        )
-                    )
+                    problem, denials = f"RBAC forbids this account to {refusal.verb} {what}. {fix}", denials + 1
+                    report(Observation(problem=problem, revoked=denials > _DENIALS_TO_BELIEVE))
                 elif refusal.status != 410:  # 410 only says that our version is too old to watch from.
                     fix = "Check the credentials." if refusal.status == 401 else "Check the API server."
                     problem = f"Kubernetes answered {refusal.status} to {refusal.verb} {what}. {fix}"
@@ -77,7 +79,8 @@ class Cluster:
                 dropped = isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError)
                 cause = "the connection was lost" if dropped else quote(error) or "no answer"
                 report(Observation(problem=f"Cannot read {what} ({cause}). Check that the API server is up."))
-            await asyncio.sleep(_RETRY_SECONDS)
+            # A watch that had lasted is renewed at once, so that no edit waits on the gap.
+            await asyncio.sleep(max(began + _RETRY_SECONDS - time.monotonic(), 0))
 
     async def _list_and_watch(self, kind: Kind, namespace: str, name: str | None) -> AsyncIterator[dict[str, Any]]:
         await self._connect()

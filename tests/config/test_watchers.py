@@ -3,6 +3,7 @@ import asyncio
 import pytest
 import yaml
 
+from sidecar.config import kubernetes
 from sidecar.config.feed import Sources
 from sidecar.config.references import ObjectName
 from tests.harness.mcp import echo, text_of
@@ -91,6 +92,25 @@ async def test_secrets_are_followed_and_outlast_the_api_server(replica, kube):
         assert await service.greeting(headers=second) == "word-one"
     kube.delete("Secret", namespace, "keys")
     await greets(service, 401, second)
+
+
+async def test_a_denial_ends_a_secrets_keys_only_if_it_lasts(replica, kube, monkeypatch):
+    monkeypatch.setattr(kubernetes, "_DENIALS_TO_BELIEVE", 1000)
+    namespace, key = kube.namespace(), {"Authorization": "Bearer the-key"}
+    access = {"consumers": [{"name": "a", "api_key": "${secret.keys.a}"}]}
+    kube.put_configmap(namespace, "ours", section(echo(access=access)))
+    kube.put_secret(namespace, "keys", {"a": "the-key"})
+    kubeconfig = kube.kubeconfig_for(namespace, "reader")
+    kube.kubectl("-n", namespace, "create", "role", "r", "--verb=list,watch", "--resource=configmaps,secrets")
+    kube.kubectl("-n", namespace, "create", "rolebinding", "r", "--role=r", f"--serviceaccount={namespace}:reader")
+    service = await replica(sources=Sources([ObjectName(namespace, "ours")], kubeconfig))
+    await greets(service, "", key)
+    kube.kubectl("-n", namespace, "delete", "rolebinding", "r")
+    await asyncio.to_thread(kube.expire_watches)
+    await eventually(lambda: "RBAC forbids" in service.warnings())
+    assert await service.status_of(headers=key) == 200
+    monkeypatch.setattr(kubernetes, "_DENIALS_TO_BELIEVE", 0)
+    await greets(service, 401, key)
 
 
 async def test_missing_rbac_names_the_verb_the_object_and_the_chart_value(replica, kube, tmp_path):
