@@ -46,7 +46,7 @@ from sidecar.servers.tool_search.tokens import tokens_in, tokens_of
 from sidecar.telemetry.metrics import DEGRADED_SEARCHES
 
 # How long `start` waits. A reload that has its predecessor's copy can already serve, and its edit must be live in 2 s.
-_FIRST_START_SECONDS, _RELOAD_SECONDS = 20, 1
+_FIRST_START_SECONDS, _RELOAD_SECONDS = 20, 0.5
 
 
 class ToolSearch(Server[ToolSearchConfig]):

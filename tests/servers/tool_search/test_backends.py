@@ -115,6 +115,7 @@ async def test_a_reload_takes_over_the_copy_even_with_milvus_down(start, source,
     with MilvusLite(tmp_path) as milvus:
         sections = {"vector": milvus.vector(), "sources": [source]}
         old = await start(**sections)
+        await start(**sections, search={"ranking": "vector"})  # Its copy has no vectors, and must not be the one.
     new = await start(**sections, description="edited")
     await old.close()
     assert (await new.search("weather forecast"))[0] == TOOLS[2]

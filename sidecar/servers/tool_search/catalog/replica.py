@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2
 # Lets a reload start from the copy of the instance that it replaces, if it logs in to the same collection.
-_latest: WeakValueDictionary[object, Copy] = WeakValueDictionary()
+_latest: WeakValueDictionary[object, Catalog] = WeakValueDictionary()
 
 
 class Replica:
@@ -38,14 +38,16 @@ class Replica:
         self._newest_began = True
         config = collection.config
         self._topic = f"catalog:{config.database}:{config.table_name}"
-        self._key = config.url, config.database, config.table_name, config.username, config.password, config.token
+        login = config.username, config.password, config.token
+        self._key = config.url, config.database, config.table_name, login, detail
 
     async def take_over(self) -> bool:
         """Serve the copy that another instance holds, if there is one, until the first refresh."""
-        copy = _latest.get(self._key)
-        if copy and copy.detail in (self.detail, "names"):
+        if theirs := _latest.get(self._key):
             async with self._turn:
-                await self._show(self.catalog.copy if self.catalog else copy)
+                if self.catalog is None and theirs.lens == self.lens and not (theirs.examples or self._examples):
+                    self.catalog, self._examples = theirs, theirs.examples  # Building it again would change nothing.
+                await self._show((self.catalog or theirs).copy)
         return self.catalog is not None
 
     async def current(self) -> Catalog:
@@ -126,8 +128,6 @@ class Replica:
             return self.catalog
         copy = await self._reader.read(self.catalog.copy if self.catalog else None, self.detail, most)
         self._revision = revision
-        if self._host.serving:
-            _latest[self._key] = copy
         catalog = await self._show(copy)
         await self._background.thread(release_free_memory)
         return catalog
@@ -135,4 +135,6 @@ class Replica:
     async def _show(self, copy: Copy) -> Catalog:
         while not (self.catalog and self.catalog.copy is copy and self.catalog.examples is self._examples):
             self.catalog = await self._background.thread(Catalog, copy, self.lens, self._examples)
+        if self._host.serving:
+            _latest[self._key] = self.catalog
         return self.catalog
