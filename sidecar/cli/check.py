@@ -4,8 +4,10 @@ import argparse
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sidecar.cli import options
 from sidecar.cli.entry import build, choose, read_once
@@ -16,7 +18,8 @@ from sidecar.errors import Fault
 from sidecar.runtime.host import Surroundings
 from sidecar.runtime.instance import describe, unstated_access
 from sidecar.runtime.probe import probe_gateway
-from sidecar.telemetry.redaction import redact
+from sidecar.servers import Server, ToolFilter
+from sidecar.telemetry.redaction import quote, redact
 from sidecar.transport import redis_client
 
 _BACKEND_SECONDS = 60
@@ -78,10 +81,36 @@ async def _try_entry(entry: Entry, surroundings: Surroundings, *, offline: bool)
             verdict = (
                 Finding("error", problem) if problem else Finding("ok", f"{entry.name} is a valid {entry.type} entry.")
             )
-            return [verdict, *(() if offline else await asyncio.wait_for(server.check(), _BACKEND_SECONDS))]
+            if offline:
+                return [verdict]
+            async with asyncio.timeout(_BACKEND_SECONDS):
+                return [verdict, *await server.check(), *await _idle_patterns(server, entry)]
         finally:
             await server.close()
     except TimeoutError:
         return [Finding("error", f"Its backends did not answer within {_BACKEND_SECONDS} s. Check their addresses.")]
     except Exception as error:
         return [Finding("error", describe(error))]
+
+
+async def _idle_patterns(server: Server[Any], entry: Entry) -> list[Finding]:
+    """A mistyped `deny` hides nothing, and nothing else would show it."""
+    patterns = [
+        (consumer.name, key, pattern)
+        for consumer in entry.access.consumers or ()
+        for key, written in (("allow", consumer.allow or ()), ("deny", consumer.deny))
+        for pattern in written
+        if pattern != "*" and not (key == "deny" and pattern in {tool["name"] for tool in server.tools()})
+    ]
+    names: Sequence[str] = ()
+    with suppress(Fault):  # The server's own check has reported it.
+        names = await server.guarded_names() if patterns else ()
+    return [
+        Finding(
+            "warning",
+            f"The {key} pattern {quote(pattern)} of consumer {quote(consumer)} matches none of the {len(names):,} "
+            "tools. Patterns are case-sensitive globs over whole names, such as github___*.",
+        )
+        for consumer, key, pattern in patterns
+        if names and not any(map(ToolFilter((pattern,)).allows, names))
+    ]

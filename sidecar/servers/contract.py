@@ -105,6 +105,10 @@ class Server(ABC, Generic[ConfigT]):
         """Whether `caller` may list and call one of `tools()`. A type that filters a catalog instead overrides this."""
         return caller.allows(tool)
 
+    async def guarded_names(self) -> Sequence[str]:
+        """The names that a consumer's patterns are matched against, so that `check` can report one that is mistyped."""
+        return [tool["name"] for tool in self.tools()]
+
     @abstractmethod
     async def call(self, name: str, arguments: Mapping[str, Any], caller: Caller) -> ToolResult:
         """Run one of `tools()`. The arguments are unchecked. A `Fault` becomes a result with `isError`."""

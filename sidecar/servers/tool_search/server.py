@@ -86,6 +86,9 @@ class ToolSearch(Server[ToolSearchConfig]):
         """Patterns are for the catalog, so one of these tools is withheld only when it is denied by its whole name."""
         return caller.filter is None or tool not in caller.filter.deny
 
+    async def guarded_names(self) -> Sequence[str]:
+        return [entry.name for entry in (await self._new_replica("names").current()).entries]
+
     async def call(self, name: str, arguments: Mapping[str, Any], caller: Caller) -> ToolResult:
         if name == tools.SEARCH:
             return await self._search(arguments, caller)
