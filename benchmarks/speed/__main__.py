@@ -41,10 +41,20 @@ def bare_milvus(rig):
     )
 
 
+def alone_beside_milvus(rig, url):
+    """In turns, because a virtual machine's speed drifts. The round with the middle ratio is reported."""
+    rounds = [(load(url, rig.queries, seconds=2, connections=1), bare_milvus(rig)) for _ in range(9)]
+    rounds.sort(key=lambda one: one[0].median / one[1])
+    ratios = [f"{alone.median / milvus:.2f}" for alone, milvus in rounds]
+    middle = len(rounds) // 2
+    alone, milvus = rounds[middle]
+    comparison = f"{ratios[middle]} of a bare Milvus search; {ratios[0]} to {ratios[-1]} over {len(rounds)} rounds"
+    report("The same, one at a time", alone, comparison)
+    report("Bare Milvus search, one at a time", None, f"median {milvus:.2f} ms")
+
+
 def peers(rig, args):
     size, seconds = len(rig.tools), args.seconds
-    milvus = bare_milvus(rig)
-    report("Bare Milvus search, one at a time", None, f"median {milvus:.2f} ms")
     theirs = {"tool": "search_tools", "mark": '"isError":false'}  # It finds nothing for some queries.
     fastmcp = against_peer(rig, args.fastmcp, "fastmcp", rig.tools_path, seconds=2 * seconds, **theirs)
     report("FastMCP `BM25SearchTransform`", fastmcp, f"{fastmcp.rate:.1f} a second")
@@ -53,8 +63,7 @@ def peers(rig, args):
         url = f"{service.url}/mcp"
         full = load(url, rig.queries, seconds=seconds)
         report("Embedding cached, ranking in full", full, f"{full.rate / fastmcp.rate:.0f} × FastMCP")
-        alone = load(url, rig.queries, seconds=seconds, connections=1)
-        report("The same, one at a time", alone, f"{alone.median / milvus:.2f} of a bare Milvus search")
+        alone_beside_milvus(rig, url)
         local, own = load(url, rig.queries, seconds=seconds, new=True), rig.model_rate()
         report("New queries, local model", local, f"{local.rate / own:.0%} of the model's own {own:.0f} a second")
     with rig.serving(size, rig.api()) as service:
