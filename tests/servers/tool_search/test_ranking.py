@@ -69,10 +69,11 @@ def test_each_clause_gets_its_best_tool_near_the_top():
     assert ranked(tools, joined.format(", and then ")).index("post") == 1
 
 
-def test_a_query_gets_the_same_order_alone_and_in_a_batch():
+@pytest.mark.parametrize("size", [1, 31, 64, 287])
+def test_a_query_gets_the_same_order_alone_and_in_a_batch(size):
     random = np.random.default_rng(0)
-    vectors = np.tile(random.normal(size=(41, 96)).astype(np.float32), (7, 1))
-    index = HybridIndex([f"t{n}" for n in range(287)], [b""] * 287, vectors, np.ones(287, bool), {})
+    vectors = np.tile(random.normal(size=(41, 96)).astype(np.float32), (7, 1))[:size]
+    index = HybridIndex([f"t{n}" for n in range(size)], [b""] * size, vectors, np.ones(size, bool), {})
     questions = [Question("q", vector, 100, None) for vector in random.normal(size=(200, 96)).astype(np.float32)]
     for question, together in zip(questions, index.rank(questions), strict=True):
         assert [one.row for one in index.rank([question])[0]] == [one.row for one in together]

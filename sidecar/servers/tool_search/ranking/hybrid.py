@@ -23,6 +23,7 @@ _KEYWORD_WEIGHT = 0.28
 _NAME_WEIGHT = 3.0  # For a query that has every word of a tool's name.
 _CLAUSE_EMPHASIS, _CLAUSE_WEIGHT = 2.0, 0.5
 _SHORTLIST = 128  # More than any topK, so that the order never depends on topK.
+_BLOCK = 32  # Rows. Few enough for OpenBLAS's small-matrix kernel, at 16 queries of 1,024 dimensions.
 _TIE = 1e-4  # Closer scores are equal: the last bits differ between processors, and with the size of a batch.
 
 
@@ -75,10 +76,10 @@ class HybridIndex:
         ]
 
     def _cosines(self, vectors: list[Vector]) -> Sequence[Vector]:
-        if len(vectors) < 3:  # A matrix product first copies its operands, which a few vectors do not repay.
+        if len(vectors) < 2:
             cosines = [self._vectors @ vector for vector in vectors]
         else:
-            cosines = list(np.array(vectors) @ self._vectors.T)
+            cosines = list(_products(np.array(vectors), self._vectors))
         if len(self._nudged):
             for row, vector in zip(cosines, vectors, strict=True):
                 row[self._nudged_rows] = self._nudged @ vector
@@ -121,6 +122,14 @@ class HybridIndex:
             lift = np.array([named.get(row, 0) for row in rows.tolist()]) * (math.ceil(np.ptp(total)) + 1)
         best = _best_first(total + lift)[: question.limit]
         return list(map(Ranked, *(part[best].tolist() for part in (rows, meaning, total - meaning, lift))))
+
+
+def _products(queries: Vector, vectors: Vector) -> Vector:
+    """`queries @ vectors.T`, in blocks. BLAS would first copy a large matrix, which takes longer than the product."""
+    blocks, dimensions = len(vectors) // _BLOCK, vectors.shape[1]
+    whole = blocks * _BLOCK
+    stacked = queries @ vectors[:whole].reshape(blocks, _BLOCK, dimensions).transpose(0, 2, 1)
+    return np.hstack([stacked.transpose(1, 0, 2).reshape(len(queries), whole), queries @ vectors[whole:].T])
 
 
 def _best_first(scores: _Scores) -> NDArray[np.intp]:
