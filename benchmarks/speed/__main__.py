@@ -5,29 +5,42 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.speed.load import load
-from benchmarks.speed.rig import LOCAL, Rig, megabytes
+from benchmarks.speed.load import CONNECTIONS, load
+from benchmarks.speed.rig import LOCAL, UNCACHED, Rig, megabytes
 from tests.harness.milvus import MilvusServer
 from tests.harness.programs import ROOT, Process, free_port, wait_for
+from tests.harness.service import fetch, tool_call
 
 PEERS = Path(__file__).with_name("peers.py")
-UNCACHED = {"replyCacheBytes": 0}
+JSON = "application/json"
+ROUNDS = 5
 
 
-def report(case, result=None, comparison=""):
-    figures = [f"{result.rate:,.0f}", f"{result.median:.2f}", f"{result.p99:.1f}"] if result else [""] * 3
-    print("| " + " | ".join([case, *figures, comparison]) + " |", flush=True)
+def report(case, result, comparison):
+    print(f"| {case} | {result.rate:,.0f} | {result.median:.2f} | {result.p99:.1f} | {comparison} |", flush=True)
 
 
-def against_peer(rig, python, name, argument, **options):
+@contextmanager
+def peer(rig, python, name, argument):
     port = free_port()
     with Process([python, PEERS, name, port, argument], port=port, log_path=rig.folder / f"{name}.log"):
-        load(f"http://127.0.0.1:{port}/mcp", rig.queries, **{**options, "seconds": 3, "connections": 1})
-        return load(f"http://127.0.0.1:{port}/mcp", rig.queries, **options)
+        yield f"http://127.0.0.1:{port}/mcp"
+
+
+def fastmcp_rate(url, queries):
+    """It answers all the connections together, seconds apart, so a count would leave out the work in hand."""
+    # The search waits for what the last load left behind, or for the index to be built.
+    settle = partial(fetch, url, tool_call("search_tools", {"query": "x"}), {"Content-Type": JSON, "Accept": JSON})
+    settle()
+    result = load(url, queries, seconds=8, tool="search_tools", mark='"isError":false')  # It may find nothing.
+    settle()
+    return max(result.rate, CONNECTIONS / result.median * 1000)
 
 
 def bare_milvus(rig):
@@ -41,39 +54,43 @@ def bare_milvus(rig):
     )
 
 
-def alone_beside_milvus(rig, url):
-    """In turns, because a virtual machine's speed drifts. The round with the middle ratio is reported."""
-    rounds = [(load(url, rig.queries, seconds=2, connections=1), bare_milvus(rig)) for _ in range(9)]
-    rounds.sort(key=lambda one: one[0].median / one[1])
-    ratios = [f"{alone.median / milvus:.2f}" for alone, milvus in rounds]
-    middle = len(rounds) // 2
-    alone, milvus = rounds[middle]
-    comparison = f"{ratios[middle]} of a bare Milvus search; {ratios[0]} to {ratios[-1]} over {len(rounds)} rounds"
-    report("The same, one at a time", alone, comparison)
-    report("Bare Milvus search, one at a time", None, f"median {milvus:.2f} ms")
+def in_turns(case, ours, theirs, ratio, words):
+    """A virtual machine's speed drifts, so the two sides take turns. The round with the middle ratio is reported."""
+    rounds = sorted(((ours(), theirs()) for _ in range(ROUNDS)), key=lambda pair: ratio(*pair))
+    least, middle, most = (ratio(*rounds[at]) for at in (0, ROUNDS // 2, -1))
+    result, peer = rounds[ROUNDS // 2]
+    report(case, result, words.format(ratio=middle, peer=peer, least=least, most=most))
 
 
 def peers(rig, args):
-    size, seconds = len(rig.tools), args.seconds
-    theirs = {"tool": "search_tools", "mark": '"isError":false'}  # It finds nothing for some queries.
-    fastmcp = against_peer(rig, args.fastmcp, "fastmcp", rig.tools_path, seconds=2 * seconds, **theirs)
-    report("FastMCP `BM25SearchTransform`", fastmcp, f"{fastmcp.rate:.1f} a second")
+    size = len(rig.tools)
 
-    with rig.serving(size, LOCAL, **UNCACHED) as service:
-        url = f"{service.url}/mcp"
-        full = load(url, rig.queries, seconds=seconds)
-        report("Embedding cached, ranking in full", full, f"{full.rate / fastmcp.rate:.0f} × FastMCP")
-        alone_beside_milvus(rig, url)
-        local, own = load(url, rig.queries, seconds=seconds, new=True), rig.model_rate()
-        report("New queries, local model", local, f"{local.rate / own:.0%} of the model's own {own:.0f} a second")
-    with rig.serving(size, rig.api()) as service:
-        url = f"{service.url}/mcp"
-        repeated = load(url, rig.queries, seconds=seconds)
-        new = load(url, rig.queries, seconds=seconds, new=True)
-        report("New queries, embedding API on loopback", new, f"{new.rate / fastmcp.rate:.0f} × FastMCP")
-    bare = against_peer(rig, sys.executable, "bare_aiohttp", int(repeated.reply_bytes), seconds=seconds)
-    report(f"Bare aiohttp, {repeated.reply_bytes / 1000:.0f} KB reply", bare)
-    report("Repeated queries", repeated, f"{repeated.rate / bare.rate:.0%} of bare aiohttp")
+    def ours(service, **options):
+        return lambda: load(f"{service.url}/mcp", rig.queries, seconds=args.seconds, **options)
+
+    def by_rate(result, rate):
+        return result.rate / rate
+
+    with (
+        peer(rig, args.fastmcp, "fastmcp", rig.tools_path) as fastmcp,
+        rig.serving(size, LOCAL, **UNCACHED) as local,
+        rig.serving(size, rig.api()) as remote,
+    ):
+        slow = partial(fastmcp_rate, fastmcp, rig.queries)
+        words = "{ratio:.0f} × FastMCP's {peer:.1f} a second ({least:.0f} to {most:.0f})"
+        in_turns("Embedding cached, ranking in full", ours(local), slow, by_rate, words)
+        in_turns("New queries, embedding API on loopback", ours(remote, new=True), slow, by_rate, words)
+
+        words = "{ratio:.2f} of a bare Milvus search's {peer:.2f} ms ({least:.2f} to {most:.2f})"
+        alone, milvus = ours(local, connections=1), partial(bare_milvus, rig)
+        in_turns("Embedding cached, one at a time", alone, milvus, lambda result, ms: result.median / ms, words)
+
+        words = "{ratio:.0%} of the model's own {peer:.0f} a second ({least:.0%} to {most:.0%})"
+        in_turns("New queries, local model", ours(local, new=True), rig.model_rate, by_rate, words)
+
+        words = "{ratio:.0%} of bare aiohttp's {peer:,.0f} a second ({least:.0%} to {most:.0%})"
+        with peer(rig, sys.executable, "bare_aiohttp", int(ours(remote)().reply_bytes)) as bare:
+            in_turns("Repeated queries", ours(remote), lambda: load(bare, rig.queries, seconds=2).rate, by_rate, words)
 
 
 def scale(rig, args):
@@ -81,7 +98,7 @@ def scale(rig, args):
     base = {}
     for size in (len(rig.tools), 20_000, 100_000):
         with rig.serving(size, LOCAL, **UNCACHED) as service:
-            for connections, label in ((16, ""), (1, ", one at a time")):
+            for connections, label in ((CONNECTIONS, ""), (1, ", one at a time")):
                 result = load(f"{service.url}/mcp", rig.queries, seconds=max(args.seconds, 10), connections=connections)
                 first = base.setdefault(connections, result)
                 ratio = first.rate / result.rate if connections > 1 else result.median / first.median
@@ -112,7 +129,7 @@ def main():
     parser.add_argument("catalog", type=Path, help="a folder with a tools.json and files of queries")
     parser.add_argument("--fastmcp", metavar="PYTHON", help="the Python of a venv that has fastmcp")
     parser.add_argument("--only", choices=cases, action="append")
-    parser.add_argument("--seconds", type=int, default=8, help="of load for each figure")
+    parser.add_argument("--seconds", type=int, default=4, help="of load in each round")
     args = parser.parse_args()
     chosen = args.only or list(cases)
     if "peers" in chosen and not args.fastmcp:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tests.harness.service import tool_call
 
+CONNECTIONS = 16
 _SCRIPT = Path(__file__).with_name("load.lua")
 _STARTS = itertools.count(0, 1_000_000)
 
@@ -21,7 +22,9 @@ class Load(NamedTuple):
     reply_bytes: float
 
 
-def load(url, queries, *, seconds, connections=16, tool="x_higress_tool_search", new=False, mark="inputSchema"):
+def load(
+    url, queries, *, seconds, connections=CONNECTIONS, tool="x_higress_tool_search", new=False, mark="inputSchema"
+):
     """With `new`, each request's query ends in a number of its own."""
     with tempfile.NamedTemporaryFile("w") as bodies:
         for query in queries:

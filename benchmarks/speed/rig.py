@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +13,11 @@ from sidecar.embeddings import Embedder, EmbeddingConfig
 from sidecar.servers.tool_search.queries import read_queries
 from sidecar.servers.tool_search.ranking.text import description_of, embedded_text
 from tests.harness.programs import wait_for
+from tests.harness.scrape import total
 from tests.harness.service import Service, write_config
 
 LOCAL = {"provider": "local"}
+UNCACHED = {"replyCacheBytes": 0}
 
 
 class Rig:
@@ -52,11 +55,14 @@ class Rig:
         vector = self.milvus.vector(self.table(size, embedding.get("dimensions", 384)))
         config = {"vector": vector, "embedding": embedding, "search": search}
         entry = {"name": "s", "type": "tool-search", "path": "/mcp", "config": config}
-        with Service(self.folder, "--config", write_config(self.folder / "config.yaml", entry)) as service:
+        folder = Path(tempfile.mkdtemp(dir=self.folder))  # Of its own, since a service follows its file.
+        with Service(folder, "--config", write_config(folder / "config.yaml", entry)) as service:
             wait_for(lambda: service.entry("s")["tools"] == size, "the collection to be read", 300)
             for query in self.queries:
                 service.call("/mcp", "x_higress_tool_search", {"query": query})
             yield service
+            if search == UNCACHED and total(service, "cache_lookups_total", cache="reply", result="hit"):
+                raise SystemExit("Replies came from the cache, so the ranking was not what was measured.")
 
     def model_rate(self):
         """Queries a second from the local model, one after another on one thread, with nothing around it."""
