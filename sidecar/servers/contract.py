@@ -36,7 +36,7 @@ class ToolResult:
         if self.body.keys() == {"content", "isError"} and all(
             block.keys() == {"type", "text"} for block in self.body["content"]
         ):
-            return orjson.dumps(self.body)
+            return bytes(memoryview(orjson.dumps(self.body)))  # A copy, without orjson's far larger buffer.
         return None
 
 

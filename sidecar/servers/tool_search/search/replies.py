@@ -47,7 +47,8 @@ class ReplyCache:
     def put(self, catalog: Catalog, key: Hashable, query: str, result: ToolResult) -> None:
         if not self._capacity or not self._catalog or self._catalog() is not catalog or key in self._replies:
             return
-        size = result.body["content"][0]["text"].__sizeof__() + (result.plain_json or b"").__sizeof__()
+        # In this order, because serialising makes a text keep its UTF-8 too.
+        size = (result.plain_json or b"").__sizeof__() + result.body["content"][0]["text"].__sizeof__()
         size += query.__sizeof__() + _OVERHEAD_BYTES
         self._replies[key] = result, size
         self._used += size
