@@ -37,6 +37,7 @@ class _Plan:
     superseded: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # Ids, and the times at which text is new.
     others: list[int] = field(default_factory=list)  # Stored, and not in the files.
     unchanged: int = 0
+    rival: bool = False  # What is stored covers the same time and shares no segment: it is another recording.
 
 
 class Loader:
@@ -63,6 +64,13 @@ class Loader:
 
         for title, segments in episodes.items():
             plan = _plan(segments, await self._stored(title))
+            if plan.rival and not prune:
+                self._problems.append(
+                    f"The episode {quote(title)} was skipped, since the one stored under that title has other text "
+                    "throughout. Rename the file or episode, or replace the stored one with --prune."
+                )
+                advance(len(segments))
+                continue
             advance(plan.unchanged)
             if not prune:
                 kept, plan.others = kept + len(plan.others), []
@@ -182,6 +190,10 @@ def _plan(segments: list[Segment], stored: list[tuple[Any, ...]]) -> _Plan:
     times = {segment[2:] for segment in plan.new}
     plan.superseded = {row: when for row, when in leftover.items() if when in times}
     plan.others = [row for row in leftover if row not in plan.superseded]
+    if len(plan.new) == len(segments):
+        first, last = min(one.start for one in segments), max(one.end for one in segments)
+        spans = [span for span in leftover.values() if all(isinstance(time, int | float) for time in span)]
+        plan.rival = bool(plan.superseded) or any(start < last and first < end for start, end in spans)
     return plan
 
 

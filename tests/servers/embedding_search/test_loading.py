@@ -76,16 +76,28 @@ async def test_a_refused_segment_is_reported_and_what_it_would_replace_stays(
     file_store, open_on, embedding_api, tmp_path
 ):
     embedding_api.forbidden, server = "taboo", open_on(file_store)
-    await index(server, write(tmp_path / "a.json", "one"))
-    report = await index(server, write(tmp_path / "a.json", "taboo", "two"))
+    await index(server, write(tmp_path / "a.json", "one", "two"))
+    report = await index(server, write(tmp_path / "a.json", "taboo", "two", "three"))
     assert "a at 0 s: The embedding API" in report.problems[0]
-    assert stored(file_store) == ["one", "two"]
+    assert stored(file_store) == ["one", "two", "three"]
 
 
 async def test_two_files_of_one_name_are_not_merged(file_store, open_on, tmp_path):
     paths = write(tmp_path / "1/talk.json", "first"), write(tmp_path / "2/talk.json", "second")
     assert "is also the episode talk" in (await index(open_on(file_store), *paths)).problems[0]
     assert stored(file_store) == ["first"]
+
+
+@pytest.mark.parametrize(("start", "is_sequel"), [(0, False), (0.5, False), (1, True)])
+async def test_a_later_run_replaces_another_recording_only_with_prune(file_store, open_on, tmp_path, start, is_sequel):
+    server, other = open_on(file_store), tmp_path / "talk.json"
+    await index(server, write(tmp_path / "1/talk.json", "first"))
+    other.write_text(json.dumps([{"text": "second", "start": start, "end": start + 1}]))
+    report = await index(server, other)
+    assert ["The episode talk was skipped" in problem for problem in report.problems] == [True] * (not is_sequel)
+    assert stored(file_store) == ["first", *["second"] * is_sequel]
+    await index(server, other, prune=True)
+    assert stored(file_store) == ["second"]
 
 
 async def test_another_dimension_is_refused_before_anything_is_written(file_store, open_on, tmp_path):
