@@ -21,6 +21,8 @@ from sidecar.telemetry.tracing import span
 # They add up to over a minute, which is the window of most rate limits.
 _BACKOFF_SECONDS = (0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32)
 _LONGEST_WAIT_SECONDS = 60
+# Two models give one text a cosine near 0. One model gives far more, even if a title was embedded with the text.
+_SAME_MODEL_COSINE = 0.25
 
 
 class Embedder:
@@ -85,6 +87,16 @@ class Embedder:
             else:
                 raise outcome
         return matrix
+
+    async def could_have_made(self, texts: Sequence[str], vectors: Sequence[Sequence[float]]) -> bool:
+        """Whether these stored vectors come from this model, which their length alone cannot tell."""
+        fresh = await self.embed_documents(texts, on_refused=lambda *_: None)
+        cosines = [
+            float(ours @ theirs) / length
+            for ours, theirs in zip(fresh, map(np.array, vectors), strict=True)
+            if ours.any() and len(theirs) == len(ours) and 0 < (length := float(np.linalg.norm(theirs))) < np.inf
+        ]
+        return max(cosines, default=1) > _SAME_MODEL_COSINE
 
     async def close(self) -> None:
         await self._batcher.close()

@@ -44,7 +44,7 @@ class Loader:
     def __init__(self, database: Database, segments: Segments, embedder: Embedder) -> None:
         self._database, self._segments, self._embedder = database, segments, embedder
         self._problems: list[str] = []
-        self._has_tables = True
+        self._has_tables, self._model_fits = True, False
 
     async def load(self, request: IndexRequest, progress: Callable[[int, int], None]) -> IndexReport:
         if request.from_table or request.source not in (None, "index"):
@@ -151,6 +151,9 @@ class Loader:
             await self._in_time(self._database.write([(sql, ()) for sql in _schema(dimensions)]))
             self._has_tables = True
         await self._in_time(self._segments.check_dimensions(dimensions))
+        if not self._model_fits:
+            await self._in_time(self._segments.check_model(self._embedder))
+            self._model_fits = True
 
     async def _in_time(self, step: Awaitable[T]) -> T:
         try:

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import orjson
 
-from sidecar.embeddings import Vector
+from sidecar.embeddings import Embedder, Vector
 from sidecar.errors import Fault
 from sidecar.servers.embedding_search.database import BadVector, Database, DatabaseError
 
@@ -61,6 +61,9 @@ _SAMPLE = f"""SELECT {_DIMENSIONS}, wrapped FROM (SELECT {_VALUE} AS v, {_IS_OBJ
 FROM embeddings WHERE id IN (
     SELECT * FROM (SELECT id FROM embeddings ORDER BY id LIMIT 50)
     UNION SELECT * FROM (SELECT id FROM embeddings ORDER BY id DESC LIMIT 50)))"""
+_NEWEST = f"""SELECT CAST(segment_text AS BLOB), vector_extract(vector32(v))
+FROM (SELECT transcript_id, {_VALUE} AS v FROM embeddings ORDER BY id DESC LIMIT 5)
+JOIN transcripts ON id = transcript_id WHERE {_DIMENSIONS} = ?1 AND length(segment_text)"""
 
 
 class Match(TypedDict):
@@ -118,6 +121,18 @@ class Segments:
             raise DatabaseError(
                 f"{self._database} holds vectors of {self.layout.dimensions} dimensions, but the embedding model gives "
                 f"{dimensions}. Set embedding.model and embedding.dimensions to those that filled it."
+            )
+
+    async def check_model(self, embedder: Embedder) -> None:
+        """Embed a few stored segments again. The tables do not say which model filled them."""
+        if not self.layout.dimensions:
+            return
+        rows = await self._database.read("layout", _NEWEST, self.layout.dimensions)
+        texts = [text.decode(errors="replace") for text, _ in rows]
+        if not await embedder.could_have_made(texts, [_numbers(vector) for _, vector in rows]):
+            raise DatabaseError(
+                f"{self._database} was filled by another embedding model than the configured one. Set embedding.model "
+                "to the one that filled it, or load the transcripts into a new database."
             )
 
     async def nearest(self, vector: Vector, limit: int, min_score: float) -> list[Match]:
@@ -180,3 +195,8 @@ class Segments:
 
 def _text(data: bytes | None) -> str:
     return (data or b"").decode(errors="replace")
+
+
+def _numbers(vector: str) -> list[float]:
+    """libSQL's text form, which is not JSON when it holds Inf or NaN."""
+    return [float(number) for number in vector.strip("[]").split(",")]

@@ -140,6 +140,11 @@ class EmbeddingSearch(Server[Config]):
             layout = self._segments.layout
             how = f"searched through {INDEX}" if layout.indexed else "scanned for each search"
             findings.append(Finding("ok", f"{self._database} holds {layout.rows:,} embeddings, {how}."))
+        if not self._faults:
+            try:
+                await self._segments.check_model(self._embedder)
+            except Fault as fault:
+                findings.append(Finding("error", str(fault)))
         return [*findings, *(Finding("warning", warning) for warning in self._warnings())]
 
     def _warnings(self) -> list[str]:

@@ -9,6 +9,7 @@ from sidecar.embeddings import Embedder
 from sidecar.errors import Fault
 from sidecar.servers.tool_search.background import Background
 from sidecar.servers.tool_search.catalog.replica import Replica
+from sidecar.servers.tool_search.catalog.view import Catalog
 from sidecar.servers.tool_search.config import SourceConfig, ToolSearchConfig
 from sidecar.servers.tool_search.health import catalog_warnings
 from sidecar.servers.tool_search.queries import read_queries
@@ -18,6 +19,7 @@ from sidecar.servers.tool_search.store.layout import FIELDS, MissingCollection, 
 from sidecar.telemetry.redaction import quote
 
 _EMBEDDING_SECONDS = 15
+_SAMPLED_ROWS = 5
 
 
 async def check(
@@ -25,7 +27,7 @@ async def check(
 ) -> list[Finding]:
     async def store_and_model() -> list[Finding]:
         finding, dimensions = await _check_embedding(config, embedder)
-        return [*[one async for one in _check_store(config, replica, dimensions)], finding]
+        return [*[one async for one in _check_store(config, replica, embedder, dimensions)], finding]
 
     sources = [_check_source(one, replica.lens.owner, background) for one in config.sources if not one.gateway]
     findings = [finding for some in await asyncio.gather(store_and_model(), *sources) for finding in some]
@@ -49,19 +51,21 @@ async def _check_embedding(config: ToolSearchConfig, embedder: Embedder) -> tupl
             dimensions = len(await embedder.embed_query("find a tool"))
     except TimeoutError:
         message = f"The embedding API {where} did not answer within {_EMBEDDING_SECONDS} s. Check embedding.baseURL."
-        return Finding("error", message), settings.dimensions
+        return Finding("error", message), None
     except Fault as fault:
-        return Finding("error", str(fault)), settings.dimensions
+        return Finding("error", str(fault)), None
     took = (time.perf_counter() - started) * 1000
     message = f"The embedding model {quote(settings.model)} {where} gave {dimensions} dimensions in {took:.0f} ms."
     return Finding("ok", message), dimensions
 
 
-async def _check_store(config: ToolSearchConfig, replica: Replica, dimensions: int | None) -> AsyncIterator[Finding]:
+async def _check_store(
+    config: ToolSearchConfig, replica: Replica, embedder: Embedder, dimensions: int | None
+) -> AsyncIterator[Finding]:
     table = config.vector.table_name
     try:
         layout = await replica.collection.describe()
-        if mismatch := layout.mismatch(dimensions):
+        if mismatch := layout.mismatch(dimensions or config.embedding.dimensions):
             yield Finding("error", mismatch)
         if layout.unwritable and config.sources:
             yield Finding("error", f"Sources cannot write to {table}: {layout.unwritable}. Set a new vector.tableName.")
@@ -73,8 +77,15 @@ async def _check_store(config: ToolSearchConfig, replica: Replica, dimensions: i
         yield Finding("ok", f"Collection {table} in {where} has {rows:,} rows of {layout.dimensions} dimensions.")
         if not rows and not config.sources:
             yield Finding("warning", f"Collection {table} is empty. Fill it with `mcp-sidecar index` or a source.")
-        for warning in catalog_warnings(await replica.refresh()):
+        catalog = await replica.refresh()
+        for warning in catalog_warnings(catalog):
             yield Finding("warning", warning)
+        if dimensions == layout.dimensions and not await _same_model(catalog, replica, embedder):
+            yield Finding(
+                "warning",
+                f"The vectors in {table} are unrelated to those that this model gives for the same rows' content, so "
+                "searches will find the wrong tools. Set embedding.model to the one that filled it.",
+            )
     except MissingCollection as missing:
         message = f"Collection {table} does not exist yet. The first sync will create it."
         yield Finding("ok", message) if config.sources else Finding("error", str(missing))
@@ -86,6 +97,15 @@ async def _check_store(config: ToolSearchConfig, replica: Replica, dimensions: i
         yield Finding("warning", str(fault))
     except Fault as fault:
         yield Finding("error", str(fault))
+
+
+async def _same_model(catalog: Catalog, replica: Replica, embedder: Embedder) -> bool:
+    """Only our own rows say which model made them, so a few of the others are embedded again."""
+    ids = [entry.id for entry in catalog.entries if entry.stamp is None][:_SAMPLED_ROWS]
+    fields = [*catalog.copy.layout.text_fields, "vector"]
+    rows = [row async for page in replica.collection.fetch(ids, fields) for row in page]
+    rows = [row for row in rows if row.get("content") and row.get("vector") is not None]
+    return await embedder.could_have_made([row["content"] for row in rows], [row["vector"] for row in rows])
 
 
 async def _check_source(source: SourceConfig, owner: str, background: Background) -> list[Finding]:

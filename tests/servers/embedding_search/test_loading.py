@@ -47,7 +47,7 @@ async def test_an_edit_replaces_its_segment_and_only_prune_removes_others(store,
     await index(server, write(path, "one", "twoo", "three"))
     embedding_api.embedded.clear()
     assert "1 stored segments of these episodes are not in" in (await index(server, write(path, "one", "two"))).summary
-    assert (stored(store), embedding_api.embedded) == (["one", "two", "three"], ["two"])
+    assert (stored(store), embedding_api.embedded) == (["one", "two", "three"], ["two", "three", "twoo", "one"])
     assert "Cannot read" in (await index(server, path, tmp_path / "gone.srt", prune=True)).problems[0]
     assert "1 removed" in (await index(server, path, prune=True, dry_run=True)).summary
     assert stored(store) == ["one", "two", "three"]
@@ -105,6 +105,18 @@ async def test_another_dimension_is_refused_before_anything_is_written(file_stor
     with pytest.raises(Fault, match="vectors of 30 dimensions"):
         await index(open_on(file_store, dimensions=64), write(tmp_path / "a.json", "one"))
     assert len(stored(file_store)) == 40
+
+
+async def test_another_model_of_the_same_length_is_noticed(store, open_on, tmp_path):
+    store.fill()
+    server = open_on(store)
+    assert {finding.level for finding in await server.check()} == {"ok"}
+    store.sql("UPDATE embeddings SET embedding = ?", json.dumps([1, -1] * 14 + [-9, -9]))
+    store.sql("UPDATE embeddings SET embedding = 'broken' WHERE id = 500")
+    assert ["another embedding model" in one.message for one in await server.check() if one.level == "error"] == [True]
+    with pytest.raises(Fault, match="another embedding model"):
+        await index(server, write(tmp_path / "a.json", "one"))
+    assert len(stored(store)) == 40
 
 
 async def test_a_dry_run_creates_and_embeds_nothing(file_store, open_on, embedding_api, tmp_path):

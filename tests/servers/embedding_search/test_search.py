@@ -85,6 +85,7 @@ async def test_malformed_rows_are_skipped_and_counted(store, open_on):
 async def test_each_type_of_blob_is_read(file_store, open_on, kind):
     file_store.create()
     add(file_store, json.dumps(bag_of_words("hello", 30).tolist()), f"{kind}(?)")
+    file_store.sql("UPDATE transcripts SET segment_text = 'hello'")
     server = open_on(file_store)
     assert (await server.ask("hello"))[0]["similarity"] == pytest.approx(1, abs=0.01)
     assert [finding.level for finding in await server.check()] == ["ok", "ok"]

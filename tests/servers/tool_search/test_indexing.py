@@ -70,6 +70,14 @@ def test_a_row_of_a_later_format_is_still_read():
     assert read_row({"id": "x", "metadata": {**TOOLS[3], "_meta": {"mcp-sidecar/row": 5}}}) == (TOOLS[3], None)
 
 
+@pytest.mark.parametrize(("sign", "warnings"), [(1, 0), (-1, 1), (0, 0)])
+async def test_check_notices_others_rows_from_another_model_of_the_same_length(build, milvus_lite, sign, warnings):
+    vector, rows = milvus_lite.vector(), [foreign_row(one) for one in TOOLS]
+    milvus_lite.fill(vector["tableName"], [{**row, "vector": [sign * 3.0 * x for x in row["vector"]]} for row in rows])
+    findings = await build(vector=vector).server.check()
+    assert ["are unrelated" in one.message for one in findings if one.level != "ok"] == [True] * warnings
+
+
 async def test_pruning_spares_other_sources_owners_and_writers(build, milvus_lite, tmp_path):
     vector = milvus_lite.vector()
     milvus_lite.fill(vector["tableName"], [foreign_row(TOOLS[0], content="")], created_at=False, content_length=16)
