@@ -1,11 +1,11 @@
-"""Reading text files as people save them."""
+"""Text for people: files as they save them, and counts as they say them."""
 
 import codecs
 from pathlib import Path
 
 from sidecar.errors import Fault
 
-__all__ = ["decode", "read_text"]
+__all__ = ["counted", "decode", "read_text"]
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _MARKS = (
@@ -42,3 +42,7 @@ def read_text(path: Path, *, max_bytes: int) -> str:
     if len(data) > max_bytes:
         raise Fault(f"{path} is larger than the limit of {max_bytes:,} bytes. Split it into smaller files.")
     return decode(data, str(path))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -17,6 +17,7 @@ from sidecar.servers.tool_search.sources.feeds import feed_of
 from sidecar.servers.tool_search.sources.follower import summarise
 from sidecar.servers.tool_search.store.layout import FIELDS, MissingCollection, NotLoaded, StoreHeld
 from sidecar.telemetry.redaction import quote
+from sidecar.text import counted
 
 _EMBEDDING_SECONDS = 15
 _SAMPLED_ROWS = 5
@@ -80,6 +81,12 @@ async def _check_store(
         catalog = await replica.refresh()
         for warning in catalog_warnings(catalog):
             yield Finding("warning", warning)
+        for owner, count in catalog.other_owners.items() if config.sources else ():
+            yield Finding(
+                "warning",
+                f"Owner {quote(owner)} has {counted(count, 'tool')} in {table}, which this entry serves but does not "
+                f"keep current. Unless another entry or release does, set `owner: {quote(owner)}` to take them back.",
+            )
         if dimensions == layout.dimensions and not await _same_model(catalog, replica, embedder):
             yield Finding(
                 "warning",

@@ -27,7 +27,10 @@ def health_of(
                 "Milvus and the embedding API. Raise the limit if there is memory for it."
             )
         details.update(
-            hidden=catalog.hidden.total(), otherModel=catalog.other_models.total(), refreshedAt=replica.refreshed_at
+            hidden=catalog.hidden.total(),
+            otherModel=catalog.other_models.total(),
+            otherOwner=catalog.other_owners.total(),
+            refreshedAt=replica.refreshed_at,
         )
     if syncing := {one.feed.origin.label: one.progress for one in roster.followers() if one.progress}:
         details["syncing"] = {label: {"done": done, "total": total} for label, (done, total) in syncing.items()}

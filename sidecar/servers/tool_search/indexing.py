@@ -171,6 +171,10 @@ class Indexing:
         if not origins:
             known = quote(", ".join(sorted({one.source for one in owned})) or "none")
             self._notes.append(f"Owner {quote(owner)} has no rows from a source named {source}. It has: {known}.")
+            for other in sorted({one.owner for one in (catalog.origins if catalog else ()) if one.source == source}):
+                self._notes.append(
+                    f"Owner {quote(other)} has some. To delete them, run this with `owner: {quote(other)}`."
+                )
         for origin in origins:
             self._offers[self._claim(source, origin.server)] = Offer()
 

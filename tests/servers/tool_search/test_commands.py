@@ -75,6 +75,15 @@ def test_check_reports_access_patterns_that_match_no_tool(run, config, tmp_path,
     assert (code, reported) == (0, [("allow", "weather"), ("deny", "*___SEND")])
 
 
+def test_a_renamed_entry_is_told_whose_its_old_rows_are(run, config, source, tmp_path):
+    assert run("index", *configured(tmp_path, {**config, "sources": [source]}, name="old"))[0] == 0
+    renamed = {**config, "sources": [{**source, "name": "other"}]}
+    assert "Owner old has 5 tools in" in run("check", *configured(tmp_path, renamed))[1]
+    prune = ("--source", source["name"], "--prune")
+    assert "run this with `owner: old`" in run("index", *configured(tmp_path, renamed), *prune)[1]
+    assert "5 removed" in run("index", *configured(tmp_path, {**renamed, "owner": "old"}), *prune)[1]
+
+
 def test_eval_compares_both_rankings(run, config, tmp_path, catalog_file):
     config = configured(tmp_path, config)
     assert run("index", *config, catalog_file)[0] == 0

@@ -56,6 +56,7 @@ class Catalog:
         self.origins: Counter[Origin] = Counter()
         self.hidden: Counter[str] = Counter()  # By source.
         self.other_models: Counter[str] = Counter()
+        self.other_owners: Counter[str] = Counter()  # Of rows from their configured sources.
         self.shared_names: set[str] = set()
         self.visible = np.zeros(len(self.entries), bool)
         self.comparable = np.zeros(len(self.entries), bool)
@@ -106,6 +107,8 @@ class Catalog:
         for row, entry in paced(enumerate(self.entries)):
             if stamp := entry.stamp:
                 self.origins[stamp.origin] += 1
+                if stamp.configured and stamp.origin.owner != self.lens.owner:
+                    self.other_owners[stamp.origin.owner] += 1
                 if self.lens.hides(stamp):
                     self.hidden[stamp.origin.source] += 1
                     continue
