@@ -4,7 +4,6 @@ import argparse
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -102,9 +101,14 @@ async def _idle_patterns(server: Server[Any], entry: Entry) -> list[Finding]:
         for pattern in written
         if pattern != "*" and not (key == "deny" and pattern in {tool["name"] for tool in server.tools()})
     ]
-    names: Sequence[str] = ()
-    with suppress(Fault):  # The server's own check has reported it.
+    try:
         names = await server.guarded_names() if patterns else ()
+    except Fault:  # The server's own check has said why.
+        message = (
+            "The allow and deny patterns were not compared with the tools, which could not be read. In a running "
+            "server's console, browse the catalog as each consumer."
+        )
+        return [Finding("warning", message)]
     return [
         Finding(
             "warning",

@@ -112,6 +112,8 @@ def _read_consumer(place: Place, access: _AccessKeys, resolver: Resolver, namesp
     if key == typed.get("api_key") and re.search(r"\$\{|\{\{", key):
         raise Fault(f"{place.at('api_key')}: this is an unfilled placeholder. Write ${{secret.NAME.KEY}}.")
     hide(key)
+    if key.lower().startswith("bearer "):
+        raise Fault(f"{place.at('api_key')}: this is a whole header. Give the key without the word before it.")
     return Consumer(
         keys.name, SecretStr(key) if key else None, keys.allow if "allow" in typed else None, keys.deny or ()
     )

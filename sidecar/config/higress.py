@@ -16,7 +16,10 @@ def gateway_findings(plan: Plan, *, routes: Sequence[str] = (), replicas: int = 
     """`routes` are the paths that the gateway sends here, if known."""
     served = [entry for entry in plan.entries if entry.config is not None]
     if plan.complete and not plan.settings.enable:
-        yield Finding("warning", "mcpServer.enable is not true, so nothing is served. Set it in the last layer.")
+        yield Finding(
+            "warning",
+            "mcpServer.enable is not true, so nothing is served. Set it in the last layer, as the chart does by default.",
+        )
     elif plan.complete and all(entry.skipped for entry in plan.entries):
         yield Finding("warning", "mcpServer.servers lists nothing for this service to serve. Add a tool-search entry.")
     if replicas > 1 and plan.settings.redis is None:

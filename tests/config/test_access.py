@@ -108,8 +108,8 @@ def test_a_consumer_without_a_key_is_refused_while_the_others_work(keys):
     assert "Consumer a is refused" in messages(plan.findings, "warning")
 
 
-@pytest.mark.parametrize("key", ["${KEY}", "${secrets.keys.b}", "{{ .Values.key }}", "key-of-a"])
-def test_a_placeholder_or_a_shared_key_is_no_key(key):
+@pytest.mark.parametrize("key", ["${KEY}", "${secrets.keys.b}", "{{ .Values.key }}", "key-of-a", "Bearer k"])
+def test_a_placeholder_a_header_or_a_shared_key_is_no_key(key):
     assert "b" not in granted(edit(GUARDED.replace("key-of-b", f'"{key}"')))
 
 

@@ -68,7 +68,7 @@ def test_search_asks_a_running_server(run, serve, config, source, tmp_path, embe
 def test_check_reports_access_patterns_that_match_no_tool(run, config, tmp_path, catalog_file):
     patterns = {"allow": ["mail___*", "weather"], "deny": ["*___SEND", "mail___send", "x_higress_tool_search"]}
     config = configured(tmp_path, config, access={"consumers": [{"name": "a", "api_key": "the-key", **patterns}]})
-    assert "pattern" not in run("check", *config)[1]  # There is no collection yet.
+    assert "patterns were not compared" in run("check", *config)[1]  # There is no collection yet.
     assert run("index", *config, catalog_file)[0] == 0
     code, out, _ = run("check", *config)
     reported = re.findall(r"The (\w+) pattern (\S+) of consumer a matches none of the 5 tools", out)
