@@ -9,10 +9,10 @@ from sidecar.embeddings import Embedder
 from sidecar.errors import Fault
 from sidecar.servers.tool_search.background import Background
 from sidecar.servers.tool_search.catalog.replica import Replica
-from sidecar.servers.tool_search.catalog.view import Catalog
+from sidecar.servers.tool_search.catalog.view import Catalog, Example
 from sidecar.servers.tool_search.config import SourceConfig, ToolSearchConfig
 from sidecar.servers.tool_search.health import catalog_warnings
-from sidecar.servers.tool_search.queries import read_queries
+from sidecar.servers.tool_search.search.examples import Examples
 from sidecar.servers.tool_search.sources.feeds import feed_of
 from sidecar.servers.tool_search.sources.follower import summarise
 from sidecar.servers.tool_search.store.layout import FIELDS, MissingCollection, NotLoaded, StoreHeld
@@ -30,13 +30,14 @@ async def check(
         finding, dimensions = await _check_embedding(config, embedder)
         return [*[one async for one in _check_store(config, replica, embedder, dimensions)], finding]
 
+    examples = Examples(config.search, embedder, replica, background)
+    await replica.use_examples(
+        {name: Example(texts, None) for name, texts in (await background.thread(examples.read)).items()}
+    )
     sources = [_check_source(one, replica.lens.owner, background) for one in config.sources if not one.gateway]
     findings = [finding for some in await asyncio.gather(store_and_model(), *sources) for finding in some]
-    if config.search.examples_file:
-        try:
-            await background.thread(read_queries, config.search.examples_file)
-        except Fault as fault:
-            findings.append(Finding("error", f"search.examplesFile: {fault}"))
+    if examples.file_fault:
+        findings.append(Finding("error", examples.file_fault))
     if "call" in config.expose and not any(one.url or one.gateway for one in config.sources):
         findings.append(Finding("warning", "expose has call, but there is no server to call. Add a url source."))
     return findings

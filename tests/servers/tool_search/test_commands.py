@@ -75,6 +75,18 @@ def test_check_reports_access_patterns_that_match_no_tool(run, config, tmp_path,
     assert (code, reported) == (0, [("allow", "weather"), ("deny", "*___SEND")])
 
 
+def test_check_reports_examples_for_no_tool_and_an_unreadable_file(run, config, tmp_path, catalog_file):
+    search = {"examples": {"mail__send": ["write"], "mail___send": ["write"]}, "examplesFile": "absent.jsonl"}
+    config = configured(tmp_path, {**config, "search": search})
+    assert run("index", *config, catalog_file)[0] == 0
+    code, out, _ = run("check", *config)
+    assert (code, "not in the catalog: mail__send. " in out, "search.examplesFile: Cannot read" in out) == (
+        1,
+        True,
+        True,
+    )
+
+
 def test_a_renamed_entry_is_told_whose_its_old_rows_are(run, config, source, tmp_path):
     assert run("index", *configured(tmp_path, {**config, "sources": [source]}, name="old"))[0] == 0
     renamed = {**config, "sources": [{**source, "name": "other"}]}
