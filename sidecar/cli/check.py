@@ -19,6 +19,7 @@ from sidecar.runtime.instance import describe, unstated_access
 from sidecar.runtime.probe import probe_gateway
 from sidecar.servers import Server, ToolFilter
 from sidecar.telemetry.redaction import quote, redact
+from sidecar.text import counted
 from sidecar.transport import redis_client
 
 _BACKEND_SECONDS = 60
@@ -41,7 +42,7 @@ async def run(args: argparse.Namespace) -> int:
     async for finding in _findings(args):
         counts[finding.level] += 1
         print(f"{finding.level:8} {redact(finding.message)}", flush=True)
-    print("\n" + ", ".join(f"{counts[level]} {level}{'s' * (counts[level] != 1)}" for level in ("error", "warning")))
+    print("\n" + ", ".join(counted(counts[level], level) for level in ("error", "warning")))
     return 1 if counts["error"] else 0
 
 

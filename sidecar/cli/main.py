@@ -27,9 +27,13 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     # Between our small matrix products, BLAS's idle threads spin on the cores that requests need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # It writes its notices straight to stderr, past our log format.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII locale must not crash on a tool's Chinese name.
-    args = _parse(sys.argv[1:] if argv is None else argv)
+    try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:  # The command's imports take a second or two.
+        return 130
     is_service = args.command in ("serve", "stdio")
     logs.configure(
         level=args.log_level or ("info" if is_service else "warning"),

@@ -18,7 +18,7 @@ def gateway_findings(plan: Plan, *, routes: Sequence[str] = (), replicas: int = 
     if plan.complete and not plan.settings.enable:
         yield Finding(
             "warning",
-            "mcpServer.enable is not true, so nothing is served. Set it in the last layer, as the chart does by default.",
+            "mcpServer.enable is not true, so nothing is served. Set it in the last layer, as the chart does.",
         )
     elif plan.complete and all(entry.skipped for entry in plan.entries):
         yield Finding("warning", "mcpServer.servers lists nothing for this service to serve. Add a tool-search entry.")

@@ -65,7 +65,12 @@ class Mount:
                 if self._start_failed:
                     raise Fault(f"Server {self.name} could not start. Its operator will find the cause in /status.")
             with span(f"tools/call {tool}", headers=caller.headers, server=self.label):
-                return await self.server.call(tool, arguments, caller)
+                result = await self.server.call(tool, arguments, caller)
+            if not isinstance(result, ToolResult):
+                raise TypeError(
+                    f"call() returned a {type(result).__name__}. Return a ToolResult, such as ToolResult.text(...)."
+                )
+            return result
         except Fault as fault:
             return ToolResult.text(redact(str(fault)), is_error=True)
         except ProtocolError:

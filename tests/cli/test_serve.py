@@ -32,6 +32,12 @@ async def test_the_demo_answers_on_both_transports_and_its_suggested_search_work
     assert "Traceback" not in service.log
 
 
+def test_ctrl_c_during_the_imports_prints_no_traceback(tmp_path):
+    (tmp_path / "aiohttp.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    result = cli("serve", "--demo", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (130, "")
+
+
 def test_a_port_in_use_names_the_flag(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = ["--port", free_port(), "--admin-port", taken.getsockname()[1]]

@@ -15,7 +15,7 @@ from sidecar.servers.embedding_search.database import Database, Missing, Stateme
 from sidecar.servers.embedding_search.search import Segments
 from sidecar.servers.embedding_search.transcripts import Segment, parse
 from sidecar.telemetry.redaction import quote
-from sidecar.text import read_text
+from sidecar.text import counted, read_text
 
 _MAX_FILE_BYTES = 256 * 1024 * 1024
 _PROBLEMS_SHOWN = 20  # For each file.
@@ -80,9 +80,8 @@ class Loader:
             removed += len(plan.superseded) + len(plan.others)
             unchanged += plan.unchanged
         summary = (
-            f"{'Dry run, nothing written. ' if request.dry_run else ''}{len(episodes):,} "
-            f"episode{'' if len(episodes) == 1 else 's'}: {added:,} segments added, "
-            f"{unchanged:,} unchanged, {removed:,} removed."
+            f"{'Dry run, nothing written. ' if request.dry_run else ''}{counted(len(episodes), 'episode')}: "
+            f"{counted(added, 'segment')} added, {unchanged:,} unchanged, {removed:,} removed."
         )
         if kept:
             why = "Mend the problems, and --prune deletes them" if request.prune else "--prune deletes them"

@@ -21,6 +21,8 @@ from sidecar.servers.embedding_search.loading import Loader
 from sidecar.servers.embedding_search.search import INDEX, Match, Segments
 from sidecar.servers.host import Host
 from sidecar.servers.results_format import results_reply
+from sidecar.telemetry.redaction import quote
+from sidecar.text import counted
 
 _NO_MATCH = "No matching transcript segments found."
 _LIMIT, _MIN_SCORE = 5, 0.5
@@ -100,7 +102,8 @@ class EmbeddingSearch(Server[Config]):
         note = ""
         if matches and not hits:
             note = (
-                f"The best similarity is {matches[0]['similarity']:.2f}, under the default min_score of {_MIN_SCORE}."
+                f"The best similarity is {matches[0]['similarity']:.2f}, under the default min_score of {_MIN_SCORE}. "
+                f"It is in {quote(_title(matches[0]))}: {quote(matches[0]['segment_text'])}"
             )
         return Explanation(hits, note, key="results")
 
@@ -139,7 +142,7 @@ class EmbeddingSearch(Server[Config]):
             await self._survey()
             layout = self._segments.layout
             how = f"searched through {INDEX}" if layout.indexed else "scanned for each search"
-            findings.append(Finding("ok", f"{self._database} holds {layout.rows:,} embeddings, {how}."))
+            findings.append(Finding("ok", f"{self._database} holds {counted(layout.rows, 'embedding')}, {how}."))
         if not self._faults:
             try:
                 await self._segments.check_model(self._embedder)

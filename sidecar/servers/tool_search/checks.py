@@ -76,7 +76,9 @@ async def _check_store(
             yield Finding("warning", f"Collection {table} has no {absent[0]} field. Copy it with `index --from-table`.")
         rows = await replica.collection.count(load=False)
         where = "the embedded store" if config.vector.folder else f"Milvus at {quote(config.vector.url)}"
-        yield Finding("ok", f"Collection {table} in {where} has {rows:,} rows of {layout.dimensions} dimensions.")
+        yield Finding(
+            "ok", f"Collection {table} in {where} has {counted(rows, 'row')} of {layout.dimensions} dimensions."
+        )
         if not rows and not config.sources:
             yield Finding("warning", f"Collection {table} is empty. Fill it with `mcp-sidecar index` or a source.")
         catalog = await replica.refresh()
@@ -121,7 +123,7 @@ async def _check_source(source: SourceConfig, owner: str, background: Background
         offer = await feed_of(source, owner).read(background)
     except Fault as fault:
         return [Finding("error", f"Source {source.name}: {fault}")]
-    findings = [Finding("ok", f"Source {source.name} has {len(offer.tools):,} tools.")]
+    findings = [Finding("ok", f"Source {source.name} has {counted(len(offer.tools), 'tool')}.")]
     if offer.problems:
         findings.append(Finding("warning", f"Source {source.name}: {summarise(offer.problems)}"))
     return findings

@@ -13,6 +13,7 @@ from sidecar.servers.tool_search.catalog.view import Catalog
 from sidecar.servers.tool_search.queries import LabelledQuery
 from sidecar.servers.tool_search.search.finder import Finder, Found
 from sidecar.servers.tool_search.tokens import tokens_in, tokens_of
+from sidecar.text import counted
 
 DEPTH = 10
 _AT_ONCE = 10
@@ -81,7 +82,7 @@ async def evaluate(
 
 def _warnings(catalog: Catalog, queries: Sequence[LabelledQuery]) -> Iterator[str]:
     if unknown := sorted({name for query in queries for name in query.relevant if not catalog.has(name)}):
-        yield f"{len(unknown):,} relevant tools, such as {unknown[0]}, are not in the catalog. They count as misses."
+        yield f"The catalog lacks {counted(len(unknown), 'relevant tool')}, such as {unknown[0]}. Each is a miss."
     examples = {text for example in catalog.examples.values() for text in example.queries}
     if seen := sum(query.text in examples for query in queries):
         yield f"{seen:,} of these queries are also in search.examples, which flatters hybrid. Measure with others."

@@ -9,6 +9,7 @@ from sidecar.servers.tool_search.search.examples import Examples
 from sidecar.servers.tool_search.sources.roster import Roster
 from sidecar.servers.tool_search.store.layout import MissingCollection
 from sidecar.telemetry.redaction import quote
+from sidecar.text import counted
 
 
 def health_of(
@@ -59,8 +60,8 @@ def catalog_warnings(catalog: Catalog) -> Iterator[str]:
         yield catalog.other_models_warning()
     for source, count in catalog.hidden.items():
         yield (
-            f"{count:,} tools are hidden, since their source {quote(source)} is no longer configured. "
-            f"Delete them with `mcp-sidecar index --source {quote(source)} --prune`."
+            f"Source {quote(source)} is not in `sources`, which hides its {counted(count, 'tool')}. Put it back, or to "
+            f"delete them run `mcp-sidecar index` on this configuration with `--source {quote(source)} --prune`."
         )
     if catalog.shared_names:
         yield f"Several rows share a name: {_some(sorted(catalog.shared_names))}. All are served. Rename or delete one."

@@ -21,6 +21,7 @@ from sidecar.servers.tool_search.sources.plan import Claim, plan_sync
 from sidecar.servers.tool_search.sources.sync import Sync, Tally
 from sidecar.servers.tool_search.store.rows import Origin, Row, read_row
 from sidecar.telemetry.redaction import quote
+from sidecar.text import counted
 
 _DEFAULT_SOURCE = "index"
 _LIST_SECONDS = 30
@@ -70,7 +71,7 @@ class Indexing:
         if request.dry_run:
             lines.append(f"That was a dry run: {table} was not changed.")
         elif catalog := await self._replica.existing():
-            lines.append(f"Collection {table} has {catalog.size:,} tools.")
+            lines.append(f"Collection {table} has {counted(catalog.size, 'tool')}.")
             if catalog.other_models:
                 lines.append(catalog.other_models_warning())
         return IndexReport("\n".join([*self._notes, *lines]) or "Nothing was indexed.", self._problems)

@@ -51,6 +51,6 @@ def test_the_commands_load_search_and_check(embedding_api, tmp_path):
     (tmp_path / "Pilot.srt").write_text("1\n00:01:05,000 --> 00:01:09,000\nHow tides work\n", encoding="utf-16")
     missing = cli("check", "--config", path)
     assert (missing.returncode, "does not exist" in missing.stdout) == (1, True)
-    assert "1 segments added" in cli("index", "--config", path, tmp_path / "Pilot.srt").stdout
+    assert "1 segment added" in cli("index", "--config", path, tmp_path / "Pilot.srt").stdout
     [hit] = json.loads(cli("search", "--config", path, "tides work", "--json").stdout)["results"]
     assert (hit["episode_title"], hit["segment_text"], hit["start_time"]) == ("Pilot", "How tides work", 65)

@@ -39,7 +39,7 @@ async def test_transcripts_are_loaded_once_and_found(store, open_on, embedding_a
         [match] = await server.ask(texts[n], min_score=0.9999)
         assert (match["episode_title"], match["segment_text"], match["end_time"]) == ("Pilot", texts[n], n + 1)
     store.sql("CREATE INDEX embeddings_vector_idx ON embeddings(libsql_vector_idx(embedding, 'max_neighbors=4'))")
-    assert "1 segments added" in (await index(server, write(tmp_path / "Next.json", "more"))).summary
+    assert "1 segment added" in (await index(server, write(tmp_path / "Next.json", "more"))).summary
 
 
 async def test_an_edit_replaces_its_segment_and_only_prune_removes_others(store, open_on, embedding_api, tmp_path):
@@ -61,7 +61,7 @@ async def test_an_episode_is_written_whole_or_not_at_all(store, open_on, tmp_pat
     with pytest.raises(Fault, match="CHECK constraint"):
         await index(server, *paths)
     assert stored(store) == ["a"]
-    assert "1 segments added" in (await index(server, write(paths[1], "b"))).summary
+    assert "1 segment added" in (await index(server, write(paths[1], "b"))).summary
 
 
 async def test_a_segment_that_lost_its_embedding_gets_one(file_store, open_on, tmp_path):

@@ -145,7 +145,7 @@ async def test_each_fault_of_the_store_has_its_own_message(start, build, milvus_
     for ranking in ("hybrid", "vector"):
         sections = {"vector": vector, "embedding": embedding_api.config(dimensions=32), "search": {"ranking": ranking}}
         narrow = await start(**sections)
-        with pytest.raises(Fault, match=f"{DIMENSIONS} dimensions, but the embedding model gives 32"):
+        with pytest.raises(Fault, match=f"{DIMENSIONS} dimensions, but the embedding settings call for 32"):
             await narrow.result("weather")
         assert "dimensions" in narrow.health.reason
     findings = await build(**sections).server.check()

@@ -100,7 +100,7 @@ async def test_a_source_taken_out_is_hidden_until_it_returns_or_is_pruned(start,
     for search in ({}, {"ranking": "vector"}):
         without = await start(search=search)
         assert (await without.search("weather"), await without.listed(), without.health.tools) == ([], [], 0)
-    assert "index --source file --prune" in without.health.warnings[0]
+    assert "`--source file --prune`" in without.health.warnings[0]
 
     embedding_api.embedded.clear()
     assert await (await start(sources=[source])).listed() == NAMES

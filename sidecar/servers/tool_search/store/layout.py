@@ -44,7 +44,7 @@ class Layout:
         if dimensions in (None, self.dimensions):
             return ""
         return (
-            f"Collection {self.table} holds vectors of {self.dimensions} dimensions, but the embedding model gives "
-            f"{dimensions}. Set embedding.model and embedding.dimensions to those that filled it, or set a new "
+            f"Collection {self.table} holds vectors of {self.dimensions} dimensions, but the embedding settings call "
+            f"for {dimensions}. Set embedding.model and embedding.dimensions to those that filled it, or set a new "
             f"vector.tableName and fill it with `mcp-sidecar index --from-table {self.table}`."
         )
