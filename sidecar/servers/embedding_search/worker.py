@@ -14,6 +14,9 @@ import libsql
 
 Statement = tuple[str, tuple[Any, ...]]
 
+# Mapping a file saves a system call for each page, which is a quarter of a scan. The kernel may reclaim the pages.
+_MAPPED_BYTES = 2**31
+
 
 class _Connection:
     def __init__(self) -> None:
@@ -35,6 +38,8 @@ class _Connection:
         address = url if remote else f"file:{quote(url)}?mode={'rwc' if writable else 'ro'}"
         self._open, self._identity = libsql.connect(address, auth_token=token, isolation_level=None), identity
         if not writable:
+            if not remote:
+                self._execute([(f"PRAGMA mmap_size = {_MAPPED_BYTES}", ())])
             return self._execute(statements)
         try:
             return self._execute([("BEGIN IMMEDIATE", ()), *statements, ("COMMIT", ())])

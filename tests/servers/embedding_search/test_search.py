@@ -2,6 +2,7 @@ import asyncio
 import gc
 import json
 import os
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -98,6 +99,16 @@ async def test_lost_segments_and_broken_text_do_not_spoil_a_search(store, open_o
     store.sql("UPDATE transcripts SET segment_text = CAST(x'636166e9' AS TEXT), end_time = NULL WHERE id = 900")
     [match] = await open_on(store).ask("zebra", limit=1)
     assert (match["segment_text"], match["end_time"]) == ("caf\ufffd", None)
+
+
+async def test_a_smaller_file_copied_over_the_open_one_is_served(file_store, open_on, tmp_path):
+    file_store.fill()
+    server, small = open_on(file_store), type(file_store)(tmp_path / "small.db")
+    assert len(await server.ask("zebra", min_score=0)) == 5
+    small.create()
+    add(small, bag_of_words("zebra", 30).tobytes())
+    shutil.copyfile(small.url, file_store.url)
+    assert [match["similarity"] for match in await server.ask("zebra", min_score=0)] == [pytest.approx(1)]
 
 
 async def test_an_empty_table_finds_nothing(store, open_on):
