@@ -121,6 +121,28 @@ async def test_a_reload_takes_over_the_copy_even_with_milvus_down(start, source,
     assert (await new.search("weather forecast"))[0] == TOOLS[2]
 
 
+async def test_a_search_does_not_trust_an_earlier_read_that_found_no_collection(build, milvus_lite, monkeypatch):
+    vector, describe = milvus_lite.vector(), Collection.describe
+    missed, filled = asyncio.Event(), asyncio.Event()
+
+    async def slow_to_fail(collection):
+        try:
+            return await describe(collection)
+        except Fault:
+            missed.set()
+            await filled.wait()
+            raise
+
+    monkeypatch.setattr(Collection, "describe", slow_to_fail)
+    subject = build(vector=vector)
+    earlier = asyncio.create_task(subject.search("weather forecast"))
+    await missed.wait()
+    milvus_lite.fill(vector["tableName"], [foreign_row(one) for one in TOOLS])
+    filled.set()
+    assert (await subject.search("weather forecast"))[0] == TOOLS[2]
+    await asyncio.gather(earlier, return_exceptions=True)
+
+
 async def test_each_fault_of_the_store_has_its_own_message(start, build, milvus_server, embedding_api):
     table = milvus_server.vector()["tableName"]
     cases = {

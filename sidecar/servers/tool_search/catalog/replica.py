@@ -53,7 +53,8 @@ class Replica:
     async def current(self) -> Catalog:
         """The catalog. While there is none, each call tries the store."""
         if self.catalog is None and self._newest and not self._newest.done():
-            await asyncio.shield(self._newest)
+            with suppress(MissingCollection):  # It may have been created since that read began.
+                await asyncio.shield(self._newest)
         return self.catalog or await self.refresh()
 
     async def refresh(self) -> Catalog:
