@@ -178,7 +178,11 @@ async def test_each_fault_of_the_store_has_its_own_message(start, build, milvus_
 @pytest.mark.parametrize(("switch", "value"), [("hang", True), ("status", 500), ("key", "another-key")])
 async def test_keywords_answer_while_the_embedding_api_fails(start, source, embedding_api, switch, value):
     subject = await start(sources=[source], search={"embeddingWaitSeconds": 0.5})
-    await subject.result("send an email")
+
+    async def is_whole(query):
+        return "_meta" not in (await subject.result(query)).body and subject.health.state == "serving"
+
+    await eventually(lambda: is_whole("send an email"))  # A busy machine may miss so short a wait.
     setattr(embedding_api, switch, value)
     result = await subject.result("weather forecast")
     assert result.body["_meta"][DEGRADED]["embedding"].startswith("Ranked by keyword only. ")
@@ -194,7 +198,7 @@ async def test_keywords_answer_while_the_embedding_api_fails(start, source, embe
 
     await eventually(answers_without_asking)
     setattr(embedding_api, switch, None)
-    await eventually(lambda: subject.health.state == "serving")
+    await eventually(lambda: is_whole("weather forecast"))
     assert len(await subject.names("weather forecast")) == 5
 
 
@@ -210,8 +214,9 @@ async def test_vector_ranking_fails_with_the_embedding_api_and_in_time(start, so
     embedding_api.hang = True
     with pytest.raises(Fault, match=r"limits\.searchSeconds"):
         await subject.result("weather")
+    subject = await start(sources=[source], search={"ranking": "vector"})
     embedding_api.hang, embedding_api.status = False, 500
-    with pytest.raises(Fault, match="embedding API"):
+    with pytest.raises(Fault, match=r"embedding API .* is failing"):
         await subject.result("weather")
     assert subject.health.state == "degraded"
 
