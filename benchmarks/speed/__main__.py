@@ -58,8 +58,8 @@ def in_turns(case, ours, theirs, ratio, words):
     """A virtual machine's speed drifts, so the two sides take turns. The round with the middle ratio is reported."""
     rounds = sorted(((ours(), theirs()) for _ in range(ROUNDS)), key=lambda pair: ratio(*pair))
     least, middle, most = (ratio(*rounds[at]) for at in (0, ROUNDS // 2, -1))
-    result, peer = rounds[ROUNDS // 2]
-    report(case, result, words.format(ratio=middle, peer=peer, least=least, most=most))
+    result, their_figure = rounds[ROUNDS // 2]
+    report(case, result, words.format(ratio=middle, peer=their_figure, least=least, most=most))
 
 
 def peers(rig, args):

@@ -128,7 +128,7 @@ class Segments:
         if not self.layout.dimensions:
             return
         rows = await self._database.read("layout", _NEWEST, self.layout.dimensions)
-        texts = [text.decode(errors="replace") for text, _ in rows]
+        texts = [_text(text) for text, _ in rows]
         if not await embedder.could_have_made(texts, [_numbers(vector) for _, vector in rows]):
             raise DatabaseError(
                 f"{self._database} was filled by another embedding model than the configured one. Set embedding.model "

@@ -167,12 +167,13 @@ class Indexing:
 
     def _forget(self, source: str) -> None:
         catalog, owner = self._replica.catalog, self._replica.lens.owner
-        owned = [one for one in (catalog.origins if catalog else ()) if one.owner == owner]
+        stored = list(catalog.origins) if catalog else []
+        owned = [one for one in stored if one.owner == owner]
         origins = [one for one in owned if one.source == source]
         if not origins:
             known = quote(", ".join(sorted({one.source for one in owned})) or "none")
             self._notes.append(f"Owner {quote(owner)} has no rows from a source named {source}. It has: {known}.")
-            for other in sorted({one.owner for one in (catalog.origins if catalog else ()) if one.source == source}):
+            for other in sorted({one.owner for one in stored if one.source == source}):
                 self._notes.append(
                     f"Owner {quote(other)} has some. To delete them, run this with `owner: {quote(other)}`."
                 )
