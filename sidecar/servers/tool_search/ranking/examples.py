@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sidecar.embeddings import Vector
-from sidecar.servers.tool_search.ranking.keywords import KeywordIndex
-from sidecar.servers.tool_search.ranking.order import Mask, Rows, Scores, top_rows
+from sidecar.servers.tool_search.ranking.keywords import MATCH, KeywordIndex, rarest
+from sidecar.servers.tool_search.ranking.order import Mask, Rows, Scores, above_the_rest, top_rows
 from sidecar.servers.tool_search.ranking.vectors import CosineScale, SignCodes
 
 _VECTOR_WEIGHT = 1.2
@@ -22,8 +22,9 @@ _POPULAR_FROM = 3
 _POPULAR_UP_TO = 16
 _POPULARITY_WEIGHT = 0.5
 _LOWEST_PLACES = (2, 4, 6)  # From 0: where examples may push the first three tools, at worst.
-_CANDIDATES = 24
-_POSTINGS = 3000
+CANDIDATES = 24
+_MOST_MATCHES = 3000  # Of a query's words in examples.
+_SCANNED_DIMENSIONS = 256  # Enough to find the candidates. Their gains use every dimension.
 
 
 class ToolExamples(NamedTuple):
@@ -43,11 +44,13 @@ class ExampleIndex:
         """`examples` and the tools' own `vectors` are by row. A row without a vector gains by keyword only."""
         self._rows = np.array(sorted(examples), np.intp)
         rows = self._rows.tolist()
-        self._places = np.full(size, len(rows), np.int32)  # The last place stands for every other row.
+        self._places = np.full(size, len(rows), np.intp)  # The last place stands for every other row.
         self._places[self._rows] = np.arange(len(rows))
-        self._keywords = KeywordIndex([examples[row].bag for row in rows], beside=keywords)
+        words = KeywordIndex([examples[row].bag for row in rows], beside=keywords)
+        self._matches = words.packed_matches(_KEYWORD_WEIGHT)
         calls = np.clip([*(examples[row].calls for row in rows), 0], _POPULAR_FROM, _POPULAR_UP_TO)
         self._popularity = (_POPULARITY_WEIGHT * np.log(calls / _POPULAR_FROM)).astype(np.float32)
+        self._highest_floors = np.array([-_LARGEST_LOSS] * len(rows) + [_LARGEST_SHARE], np.float32)
 
         dimensions = max(map(len, vectors.values()), default=0)
         own = np.zeros((len(rows) + 1, dimensions), np.float32)
@@ -60,7 +63,8 @@ class ExampleIndex:
         lengths = np.linalg.norm(moved, axis=1, keepdims=True)
         moved /= lengths + 1e-12
         embedded = int(np.count_nonzero(lengths))
-        self._codes = SignCodes(moved[:-1], moved.sum(axis=0) / (embedded + _PRIOR_TOOLS)) if embedded else None
+        scanned = moved[:-1, :_SCANNED_DIMENSIONS]
+        self._codes = SignCodes(scanned, scanned.sum(axis=0) / (embedded + _PRIOR_TOOLS)) if embedded else None
         moved -= own
         self._mean_shift = moved.sum(axis=0) / (embedded + _PRIOR_TOOLS)
         # A byte for each dimension. As floats, the shifts would push the tools' own vectors out of the CPU's cache.
@@ -69,18 +73,24 @@ class ExampleIndex:
 
     def keyword_scores(self, keys: list[int]) -> Vector:
         """Score the query's words against each tool's examples. The result is for `candidates` and `gains`."""
-        scores = self._keywords.word_scores(keys, len(self._rows) + 1, _POSTINGS)
-        scores *= _KEYWORD_WEIGHT
+        found = list(filter(None, map(self._matches.get, keys)))
+        read = rarest(list(map(len, found)), _MOST_MATCHES * MATCH.itemsize)
+        matches = np.frombuffer(b"".join([found[place] for place in read]), MATCH)
+        scores = np.zeros(len(self._rows) + 1, np.float32)
+        np.add.at(scores, matches["row"].astype(np.intp), matches["score"])
         return scores
 
     def candidates(self, query: Vector | None, by_keyword: Vector, allowed: Mask | None) -> Rows:
         """Find the rows whose examples are most like the query, however unlike it their descriptions are."""
         among = None if allowed is None else allowed[self._rows]
         if query is None or self._codes is None:
-            return self._rows[top_rows(by_keyword[:-1], _CANDIDATES, among, floor=1e-9)]
+            return self._rows[top_rows(by_keyword[:-1], CANDIDATES, among, floor=1e-9)]
+        query = query[:_SCANNED_DIMENSIONS]
         # Between unrelated vectors, the distance has a standard deviation of about this many bits.
-        spread = np.float32(0.6 * len(query) ** 0.5)
-        return self._rows[top_rows(by_keyword[:-1] - self._codes.distances(query) / spread, _CANDIDATES, among)]
+        spread = 0.6 * len(query) ** 0.5
+        likeness = by_keyword[:-1] * spread
+        likeness -= self._codes.distances(query)
+        return self._rows[above_the_rest(likeness, CANDIDATES, among)]
 
     def gains(
         self, rows: Rows, scores: Scores, by_keyword: Vector, query: Vector | None, scale: CosineScale | None
@@ -93,19 +103,21 @@ class ExampleIndex:
             usual = max(float(self._mean_shift @ query), 0)
             shifts = self._shifts.take(places, axis=0).astype(np.float32) @ query
             gains += (shifts - usual / self._shift_unit) * (self._shift_unit * _VECTOR_WEIGHT * scale.factor)
+        leaders = (-scores).argsort(kind="stable")[: len(_LOWEST_PLACES)].tolist()
         # A tool that does well without examples would probably have gained too, had it any.
-        share = np.exp((scores - scores.max()) * (1 / _SHARE_REACH)) * max(float(gains.max()), 0)
-        gains = np.maximum(gains, -_LARGEST_LOSS) + self._popularity[places]
-        added: Scores = np.where(places == len(self._rows), np.minimum(share, _LARGEST_SHARE), gains)
-        _keep_leaders(scores, added)
+        share = np.exp((scores - scores.item(leaders[0])) * (1 / _SHARE_REACH)) * max(gains.item(gains.argmax()), 0)
+        # A share is never negative. So a tool with examples has the largest loss as its floor, and any other its share.
+        floors = np.minimum(share, self._highest_floors[places])
+        added: Scores = np.maximum(gains, floors) + self._popularity[places]
+        _keep_leaders(leaders, scores, added)
         return added
 
 
-def _keep_leaders(scores: Scores, gains: Scores) -> None:
+def _keep_leaders(leaders: list[int], scores: Scores, gains: Scores) -> None:
     """Raise the gains of the tools that lead by `scores`, if they would fall too far: nothing buries a good match."""
     totals = scores + gains
     best = np.sort(totals)[: -_LOWEST_PLACES[-1] - 3 : -1].tolist()
-    for leader, lowest in zip((-scores).argsort(kind="stable")[:3].tolist(), _LOWEST_PLACES, strict=False):
+    for leader, lowest in zip(leaders, _LOWEST_PLACES, strict=False):
         if len(best) > lowest + 1 and (total := totals.item(leader)) <= best[lowest + 1]:
             raised = (best[lowest - 1] + best[lowest]) / 2
             gains[leader] += raised - total

@@ -11,7 +11,7 @@ import numpy as np
 
 from sidecar.embeddings import Vector
 from sidecar.servers.tool_search.ranking.clauses import read_query
-from sidecar.servers.tool_search.ranking.examples import ExampleIndex, ToolExamples
+from sidecar.servers.tool_search.ranking.examples import CANDIDATES, ExampleIndex, ToolExamples
 from sidecar.servers.tool_search.ranking.keywords import KeywordIndex, KeywordMatch
 from sidecar.servers.tool_search.ranking.names import NameIndex
 from sidecar.servers.tool_search.ranking.order import Mask, Rows, Scores, best_first, top_rows
@@ -26,7 +26,8 @@ _NAME_WEIGHT = 3.0  # For a query that has every word of a tool's name.
 _CLAUSE_EMPHASIS = 2.0
 _CLAUSE_WEIGHT = 0.5
 _LEAST_TRUST = 0.1  # In keywords, for a query whose script the catalog hardly has.
-_SHORTLIST = 128  # More than any topK, so that the order never depends on topK.
+# Less the places kept for examples' candidates, it is still more than any topK, so the order never depends on topK.
+_SHORTLIST = 128
 
 EXACT_UP_TO = 8192  # Tools. A larger catalog is scanned by its sign bits, and by the query's rarer words.
 _RESCORED = 512  # How many rows of such a scan get their exact cosine, at least.
@@ -58,6 +59,15 @@ class TextMatch(NamedTuple):
     rough: Vector  # Each row's weighted keyword score, perhaps without the commonest words.
     named: dict[int, int]  # The allowed rows that the query names, and how closely.
     in_examples: Vector | None
+
+
+class Shortlist(NamedTuple):
+    """The rows that get a full score, in order, and their scores before examples and exact names count."""
+
+    rows: Rows
+    semantic: Scores
+    total: Scores
+    scale: CosineScale | None  # None if the query is ranked by keyword only.
 
 
 class HybridIndex:
@@ -96,8 +106,7 @@ class HybridIndex:
         """Rank each question. In a small catalog, a batch shares one pass over the vectors."""
         if not self.has_vectors:
             questions = [one._replace(vector=None) for one in questions]
-        vectors = [one.vector for one in questions if one.vector is not None]
-        cosines = iter([] if self._codes else all_cosines(vectors, self._vectors))
+        exact = iter([] if self._codes else self._rank_exactly([one for one in questions if one.vector is not None]))
         rankings = []
         for question in questions:
             if question.vector is None:
@@ -105,7 +114,7 @@ class HybridIndex:
             elif self._codes:
                 rankings.append(self._rank_by_scan(question, question.vector, self._codes))
             else:
-                rankings.append(self._rank_exactly(question, next(cosines)))
+                rankings.append(next(exact))
         return rankings
 
     def candidates(self, question: Question) -> Rows:
@@ -116,29 +125,41 @@ class HybridIndex:
         if len(rows) < _SHORTLIST and match.keywords.is_partial:
             match = self._match(question, None)
             rows = top_rows(match.rough, _SHORTLIST, question.allowed, floor=1e-9)
-        return _with_other_candidates(rows, question, match)
+        return _joined(rows, _other_candidates(question, match))
 
     def rank_among(self, question: Question, rows: Rows, vectors: Vector | None) -> list[Ranked]:
         """Rank only these rows, which are in order, given their vectors."""
         match = self._match(question, self._postings)
         if question.vector is None or vectors is None or not self.has_vectors:
-            return self._score(question, match, rows, np.zeros(len(rows)), None)
-        scale = CosineScale.of(self._sample @ question.vector)
-        semantic = scale.standardise(vectors @ question.vector) * self._comparable[rows]
-        return self._score(question, match, rows, semantic, scale)
+            shortlist = self._score(match, rows, np.zeros(len(rows)), None)
+        else:
+            scale = CosineScale.of(self._sample @ question.vector)
+            semantic = scale.standardise(vectors @ question.vector) * self._comparable[rows]
+            shortlist = self._score(match, rows, semantic, scale)
+        return _best(question, match, shortlist, _example_gains(question, match, shortlist))
 
     def semantic_score(self, query: Vector, vector: Vector) -> float:
         """Score a tool that is not in the index, by its vector alone."""
         scale = CosineScale.of(self._sample @ query) if self.has_vectors else CosineScale(0, 1)
         return (float(vector @ query) - scale.mean) * scale.factor
 
-    def _rank_exactly(self, question: Question, cosines: Vector) -> list[Ranked]:
-        match = self._match(question, None)
+    def _rank_exactly(self, questions: Sequence[Question]) -> list[list[Ranked]]:
+        """Take each step for the whole batch, so that the step's code and data stay in the CPU's cache."""
+        cosines = all_cosines([one.vector for one in questions if one.vector is not None], self._vectors)
+        matches = [self._match(one, None) for one in questions]
+        others = list(map(_other_candidates, questions, matches))
+        shortlists = list(map(self._shortlist_exactly, questions, matches, others, cosines))
+        gains = list(map(_example_gains, questions, matches, shortlists))
+        return list(map(_best, questions, matches, shortlists, gains))
+
+    def _shortlist_exactly(
+        self, question: Question, match: TextMatch, others: Mask | None, cosines: Vector
+    ) -> Shortlist:
         scale = CosineScale.of(cosines[self._comparable] if len(self._incomparable) else cosines)
         semantic = scale.standardise(cosines)
-        rows = top_rows(self._add_keywords(semantic, match), _SHORTLIST, question.allowed)
-        rows = _with_other_candidates(rows, question, match)
-        return self._score(question, match, rows, semantic[rows], scale)
+        count = _SHORTLIST - CANDIDATES if question.examples else _SHORTLIST
+        rows = _joined(top_rows(self._add_keywords(semantic, match), count, question.allowed), others)
+        return self._score(match, rows, semantic[rows], scale)
 
     def _rank_by_scan(self, question: Question, vector: Vector, codes: SignCodes) -> list[Ranked]:
         match = self._match(question, self._postings)
@@ -154,8 +175,9 @@ class HybridIndex:
             return scale.standardise(self._vectors.take(rows, axis=0) @ vector) * self._comparable[rows]
 
         rows = rows[top_rows(semantic(rows) + match.rough[rows] * (2 - self._comparable[rows]), _SHORTLIST)]
-        rows = _with_other_candidates(rows, question, match)
-        return self._score(question, match, rows, semantic(rows), scale)
+        rows = _joined(rows, _other_candidates(question, match))
+        shortlist = self._score(match, rows, semantic(rows), scale)
+        return _best(question, match, shortlist, _example_gains(question, match, shortlist))
 
     def _match(self, question: Question, postings: int | None) -> TextMatch:
         keys, clauses = read_query(question.text)
@@ -198,40 +220,59 @@ class HybridIndex:
             rough[self._incomparable] = 2 * match.rough[self._incomparable]
         return rough
 
-    def _score(
-        self, question: Question, match: TextMatch, rows: Rows, semantic: Scores, scale: CosineScale | None
-    ) -> list[Ranked]:
+    def _score(self, match: TextMatch, rows: Rows, semantic: Scores, scale: CosineScale | None) -> Shortlist:
         if not len(rows):
-            return []
+            return Shortlist(rows, semantic, semantic, scale)
         table = match.keywords.table(rows, self._size)
         if scale and len(self._incomparable):
             # Where a row's vector cannot be used, its keywords speak for its meaning too.
             table[: match.keywords.text_keys] *= 2 - self._comparable[rows]
-        total = _full_scores(semantic, table, match)
-        keyword = total - semantic
-        by_examples: Scores = np.zeros(len(rows))
-        by_name = by_examples
-        if question.examples and match.in_examples is not None:
-            by_examples = question.examples.gains(rows, total, match.in_examples, question.vector, scale)
-            total = total + by_examples
-        if match.named:
-            by_name = np.array([match.named.get(row, 0) for row in rows.tolist()]) * (math.ceil(np.ptp(total)) + 1)
-            total = total + by_name
-        best = best_first(total)[: question.limit]
-        return list(map(Ranked, *(part[best].tolist() for part in (rows, semantic, keyword, by_name, by_examples))))
+        return Shortlist(rows, semantic, _full_scores(semantic, table, match), scale)
 
 
-def _with_other_candidates(rows: Rows, question: Question, match: TextMatch) -> Rows:
-    """Add the rows that the query names, and those whose examples are like it."""
+def _other_candidates(question: Question, match: TextMatch) -> Mask | None:
+    """Mark the rows that the query names, and those whose examples are like it."""
     if not match.named and not question.examples:
-        return rows
-    chosen = np.zeros(len(match.rough), bool)
-    chosen[rows] = True
+        return None
+    others = np.zeros(len(match.rough), bool)
     if match.named:
-        chosen[list(match.named)] = True
+        others[list(match.named)] = True
     if question.examples and match.in_examples is not None:
-        chosen[question.examples.candidates(question.vector, match.in_examples, question.allowed)] = True
-    return chosen.nonzero()[0]
+        others[question.examples.candidates(question.vector, match.in_examples, question.allowed)] = True
+    return others
+
+
+def _joined(rows: Rows, others: Mask | None) -> Rows:
+    """Add `rows` to `others`, and return them all in order."""
+    if others is None:
+        return rows
+    others[rows] = True
+    return others.nonzero()[0]
+
+
+def _example_gains(question: Question, match: TextMatch, shortlist: Shortlist) -> Scores | None:
+    if not question.examples or match.in_examples is None or not len(shortlist.rows):
+        return None
+    rows, _, total, scale = shortlist
+    return question.examples.gains(rows, total, match.in_examples, question.vector, scale)
+
+
+def _best(question: Question, match: TextMatch, shortlist: Shortlist, gains: Scores | None) -> list[Ranked]:
+    """Add what examples and an exact name give, and return the best rows with the parts of their scores."""
+    rows, semantic, total, _ = shortlist
+    if not len(rows):
+        return []
+    keyword = total - semantic
+    by_examples: Scores = np.zeros(len(rows))
+    by_name = by_examples
+    if gains is not None:
+        by_examples = gains
+        total = total + gains
+    if match.named:
+        by_name = np.array([match.named.get(row, 0) for row in rows.tolist()]) * (math.ceil(np.ptp(total)) + 1)
+        total = total + by_name
+    best = best_first(total)[: question.limit]
+    return list(map(Ranked, *(part[best].tolist() for part in (rows, semantic, keyword, by_name, by_examples))))
 
 
 def _full_scores(semantic: Scores, table: Scores, match: TextMatch) -> Scores:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sidecar.embeddings import Vector
 from sidecar.servers.tool_search.ranking.order import Rows
 from sidecar.servers.tool_search.ranking.terms import script_of, terms
+from sidecar.servers.tool_search.threads import paced
 from sidecar.servers.tool_search.tool import SEPARATOR
 
 # What a word counts for in each field.
@@ -30,6 +31,7 @@ _PAIR = 1
 _NAME_WORD = 2
 _SCRIPT = 3  # Marks a tool that has words in a script other than Latin.
 _POSTING = np.dtype([("key", np.int64), ("weight", np.float32)])
+MATCH = np.dtype([("row", np.int32), ("score", np.float32)])
 
 
 def query_keys(found: Sequence[str]) -> tuple[list[int], list[int], list[int]]:
@@ -84,7 +86,7 @@ class KeywordMatch:
         self._counts = [end - start for start, end in spans]
         self._unread: dict[int, list[int]] = {}
         if budget is not None and sum(self._counts) > budget:
-            read = set(_rarest(spans[: self.text_keys], budget))
+            read = set(rarest(self._counts[: self.text_keys], budget))
             self._unread = {place: span for place, span in enumerate(spans) if place not in read}
             self._counts = [count if place in read else 0 for place, count in enumerate(self._counts)]
             spans = [span for place, span in enumerate(spans) if place in read]
@@ -154,15 +156,15 @@ class KeywordIndex:
         spans = self._spans.take(places[known], axis=0).tolist()
         return KeywordMatch(wanted[known].tolist(), spans, self._postings, budget)
 
-    def word_scores(self, keys: list[int], size: int, budget: int) -> Vector:
-        """Add up each row's scores for the words among `keys`, from the rarest on, up to `budget` matches."""
-        wanted = np.array([key for key in keys if key & _KIND == _WORD], np.int64)
-        places = self._keys.searchsorted(wanted)
-        spans = self._spans.take(places[self._keys.take(places) == wanted], axis=0).tolist()
-        rows, scores = _read(self._postings, [spans[place] for place in _rarest(spans, budget)])
-        total = np.zeros(size, np.float32)
-        np.add.at(total, rows, scores)
-        return total
+    def packed_matches(self, weight: float) -> dict[int, bytes]:
+        """Return each key's rows and weighted scores, as the bytes of an array of `MATCH`."""
+        rows, scores = self._postings
+        matches = np.empty(len(rows), MATCH)
+        matches["row"] = rows
+        matches["score"] = weight * scores
+        starts, ends = self._spans[:-1].T.tolist()
+        spans = zip(self._keys[:-1].tolist(), starts, ends, strict=True)
+        return {key: matches[start:end].tobytes() for key, start, end in paced(spans)}
 
     def rows_in_script(self, script: str) -> NDArray[np.int32]:
         """Return the rows whose name or description has words in a script, such as `CJK`."""
@@ -177,11 +179,11 @@ class KeywordIndex:
         return counts
 
 
-def _rarest(spans: list[list[int]], budget: int) -> list[int]:
-    """Choose the shortest spans that fit in the budget, and at least one. Return their places in the list."""
+def rarest(counts: list[int], budget: int) -> list[int]:
+    """Choose the smallest counts that fit in the budget, and at least one. Return their places in the list."""
     chosen: list[int] = []
-    for count, place in sorted([(end - start, place) for place, (start, end) in enumerate(spans)]):
-        budget -= count
+    for place in sorted(range(len(counts)), key=counts.__getitem__):
+        budget -= counts[place]
         if budget < 0 and chosen:
             break
         chosen.append(place)

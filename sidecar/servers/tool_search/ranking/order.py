@@ -40,8 +40,15 @@ def top_rows(scores: Scores, count: int, allowed: Mask | None = None, floor: flo
     return best if rows is None else rows[best]
 
 
+def above_the_rest(scores: Scores, count: int, allowed: Mask | None) -> Mask:
+    """Mark the `count` best that are allowed, less those that tie with the next. For whole numbers, which often tie."""
+    if allowed is not None:
+        scores = np.where(allowed, scores, -np.inf)
+    return scores > _nth_best(scores, count + 1)
+
+
 def _nth_best(scores: Scores, n: int) -> float:
-    return float(np.partition(scores, -n)[-n]) if len(scores) > n else -np.inf
+    return float(np.partition(scores, -n)[-n]) if len(scores) >= n else -np.inf
 
 
 def _rows_from(scores: Scores, floor: float, allowed: Mask | None) -> Rows:
