@@ -4,9 +4,10 @@ import pytest
 from sidecar.servers.tool_search.ranking import hybrid
 from sidecar.servers.tool_search.ranking.examples import ToolExamples
 from sidecar.servers.tool_search.ranking.hybrid import HybridIndex, Question
-from sidecar.servers.tool_search.ranking.keywords import tool_bag
-from sidecar.servers.tool_search.ranking.order import top_rows
+from sidecar.servers.tool_search.ranking.keywords import example_words, tool_bag
+from sidecar.servers.tool_search.ranking.order import above_the_rest, top_rows
 from sidecar.servers.tool_search.ranking.terms import terms
+from sidecar.servers.tool_search.tools.definitions import MAX_TOP_K
 
 
 def ranked(tools, query, *, vectors=None, vector=None, comparable=None, limit=10):
@@ -104,6 +105,23 @@ def test_top_rows_are_those_of_a_full_sort(size, share):
         assert top_rows(scores.astype(np.float32), 128, allowed, floor=1).tolist() == sorted(expected)
 
 
+@pytest.mark.parametrize(
+    ("scores", "allowed", "expected"),
+    [
+        ([1, 4, 2, 3], None, [1, 3]),
+        ([1, 4, 2], None, [1, 2]),
+        ([1, 1], None, [0, 1]),
+        ([2, 4, 2, 2], None, [1]),
+        ([1, 4, 2, 3], [True, False, True, True], [2, 3]),
+        ([1, 4, 2, 3], [True, False, False, False], [0]),
+        ([1, 4], [False, False], []),
+    ],
+)
+def test_the_two_above_the_rest_are_allowed_and_tie_with_no_other(scores, allowed, expected):
+    marked = above_the_rest(np.array(scores, np.float32), 2, allowed and np.array(allowed))
+    assert marked.nonzero()[0].tolist() == expected
+
+
 @pytest.fixture(scope="module")
 def large():
     """Tools on 100 topics, whose words are as unevenly common as real ones. Also, queries for 60 of them."""
@@ -154,8 +172,9 @@ def taught(vectors, query, examples, allowed=None):
     return index.rank([Question("q", query, 10, allowed, index.index_examples(by_row, dict(enumerate(vectors))))])[0]
 
 
-def test_an_example_brings_up_a_tool_from_the_very_bottom_unless_it_is_hidden():
-    vectors = unit(np.random.default_rng(0).normal(size=(1000, 128)))
+@pytest.mark.parametrize("dimensions", [128, 200, 1024])
+def test_an_example_brings_up_a_tool_from_the_very_bottom_unless_it_is_hidden(dimensions):
+    vectors = unit(np.random.default_rng(0).normal(size=(1000, dimensions)))
     query = unit(vectors[1] + vectors[2] - vectors[0])
     others = dict(enumerate(vectors[:200, ::-1]))
     best = taught(vectors, query, others | {0: 4 * query})[0]
@@ -176,3 +195,37 @@ def test_having_examples_is_no_advantage_in_itself():
     vectors, style = unit(random.normal(size=(200, 128))), unit(random.normal(size=128))  # What all queries share.
     examples = {row: 4 * unit(vectors[row] + 2 * style) for row in range(100, 200)}
     assert [taught(vectors, unit(vectors[row] + 2 * style), examples)[0].row for row in range(20)] == list(range(20))
+
+
+def test_a_rare_word_in_an_example_counts_however_common_the_other_words_are():
+    size = 2000
+    index = HybridIndex(
+        [f"t{n}" for n in range(size)], [b""] * size, np.zeros((0, 2), np.float32), np.zeros(size, bool)
+    )
+    examples = {row: ToolExamples(example_words(["red green blue"]), None) for row in range(size - 1)}
+    examples[size - 1] = ToolExamples(example_words(["mauve"]), None)
+    question = Question("red green blue mauve", None, 1, None, index.index_examples(examples, {}))
+    assert [hit.row for hit in index.rank([question])[0]] == [size - 1]
+
+
+def test_with_examples_the_order_depends_on_neither_the_batch_nor_the_limit():
+    random, size = np.random.default_rng(0), 600
+    vectors = unit(random.normal(size=(size, 96)))
+
+    def text():
+        return " ".join(f"w{n}" for n in random.integers(20, size=6))
+
+    names = [f"t{n}" for n in range(size)]
+    index = HybridIndex(names, [tool_bag(name, text(), "") for name in names], vectors, np.ones(size, bool))
+    by_row = {row: ToolExamples(example_words([text()]), 2 * vectors[row]) for row in range(0, size, 2)}
+    examples = index.index_examples(by_row, dict(enumerate(vectors)))
+    questions = [
+        Question(text(), vector, MAX_TOP_K, allowed, some)
+        for vector in (vectors[0], None, vectors[1])
+        for allowed in (None, random.random(size) < 0.5)
+        for some in (examples, None)
+    ]
+    for question, together in zip(questions, index.rank(questions), strict=True):
+        alone = index.rank([question._replace(limit=10)])[0]
+        assert len(together) == MAX_TOP_K
+        assert [hit.row for hit in alone] == [hit.row for hit in together[:10]]
