@@ -57,7 +57,7 @@ class Learner:
         self._host = host
         self._rank_counters = {label: CALLED_TOOL_RANKS.labels(host.name, label) for label in _RANK_LABELS}
         self._topic = f"searches:{host.name}"
-        self._unshared: deque[_PastSearch] = deque(maxlen=_REMEMBERED)
+        self._unshared: deque[tuple[Caller, float, str, Sequence[str]]] = deque(maxlen=_REMEMBERED)
         self._searches: deque[_PastSearch] = deque(maxlen=_REMEMBERED)
         self._calls: deque[_PastCall] = deque(maxlen=_REMEMBERED)
         self._joined: LRUCache[tuple[str, float, str], bool] = LRUCache(_REMEMBERED)
@@ -66,7 +66,7 @@ class Learner:
 
     def note_search(self, caller: Caller, query: str, shown: Sequence[str]) -> None:
         """Note a search, and the names of its hits, best first."""
-        self._unshared.append(_PastSearch(_asker(caller), time.time(), storable(query), shown))
+        self._unshared.append((caller, time.time(), query, shown))
         self._searched.set()
 
     def note_call(self, caller: Caller, tool: str, seconds: float) -> None:
@@ -84,7 +84,8 @@ class Learner:
                 await sleep_unless(self._searched, _CONSUMER_SECONDS)
                 await asyncio.sleep(_SHARING_SECONDS)
                 while count := min(len(self._unshared), _SEARCHES_A_MESSAGE):
-                    searches = [tuple(self._unshared.popleft()) for _ in range(count)]
+                    notes = [self._unshared.popleft() for _ in range(count)]
+                    searches = [(_asker(caller), at, storable(query), shown) for caller, at, query, shown in notes]
                     self._host.replicas.announce(self._topic, json_codec.dumps(searches).decode())
                 while self._searches and self._searches[0].at < time.time() - 2 * _SESSION_SECONDS:
                     self._searches.popleft()
