@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tool", metavar="NAME", help="only this tool's")
     parser.add_argument("--kind", choices=("learned", "suggested"), help="only those of this kind")
     parser.add_argument("--consumer", metavar="NAME", help="only those that this consumer taught")
-    parser.add_argument("--forget", action="store_true", help="delete them instead of listing them")
+    parser.add_argument("--forget", action="store_true", help="delete them instead of listing them; takes about 10 s")
     parser.add_argument("--json", action="store_true", help="print one JSON list, with who taught each and when")
     options.add_config_arguments(parser)
 

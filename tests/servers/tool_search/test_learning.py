@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from contextlib import aclosing
+from dataclasses import replace
 
 import pytest
 
@@ -242,8 +243,31 @@ async def test_the_command_lists_in_evals_format_and_forgets(
     relevant = {query.text: query.relevant for query in parse_queries(listed, "it")}
     assert relevant == {"报告 \x9b2J": (ISSUE, MAIL), "mail": (MAIL,), "hi": (MAIL,)}
     assert [one["consumer"] for one in json.loads(await run("--json", "--tool", ISSUE))] == ["ann"]
+
+    async def embedded():
+        return all(one.model for one in await subject.server.examples(ExampleFilter(kind="learned")))
+
     await wait_learned(subject, 3)
+    await eventually(embedded)
+    monkeypatch.setattr("sidecar.servers.tool_search.commands.examples._FOLLOWING_SECONDS", 0)
     assert await run("--forget", "--consumer", "ann") == "Deleted 2 examples.\n"
     await wait_learned(subject, 1)
     assert await run("--forget") == "Deleted 2 examples.\n"
     assert await run() == ""
+
+
+async def test_what_a_server_writes_back_during_a_forget_is_forgotten_too(learning, milvus_lite, monkeypatch):
+    subject = await learning(search={}, vector=milvus_lite.vector())
+    learned = Example("learned", MAIL, "renewed", 100)
+    embedded = Example("suggested", MAIL, "embedded", 100)
+    suggested = Example("suggested", MAIL, "suggested anew", 100)
+    await write(subject, [learned, embedded, suggested])
+
+    async def servers_write():
+        assert await lessons(subject) == set()
+        late = [replace(learned, seen_at=200), replace(embedded, model="m"), replace(suggested, seen_at=200)]
+        await write(subject, [*late, Example("learned", MAIL, "taught since", 200)])
+
+    monkeypatch.setattr("sidecar.servers.tool_search.commands.examples._wait_for_servers", servers_write)
+    assert len(await subject.server.examples(ExampleFilter(), forget=True)) == 3
+    assert await lessons(subject) == {("suggested anew", MAIL), ("taught since", MAIL)}
