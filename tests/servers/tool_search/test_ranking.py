@@ -7,6 +7,7 @@ from sidecar.servers.tool_search.ranking.hybrid import HybridIndex, Question
 from sidecar.servers.tool_search.ranking.keywords import example_words, tool_bag
 from sidecar.servers.tool_search.ranking.order import above_the_rest, top_rows
 from sidecar.servers.tool_search.ranking.terms import terms
+from sidecar.servers.tool_search.ranking.vectors import SignCodes
 from sidecar.servers.tool_search.tools.definitions import MAX_TOP_K
 
 
@@ -118,8 +119,17 @@ def test_top_rows_are_those_of_a_full_sort(size, share):
     ],
 )
 def test_the_two_above_the_rest_are_allowed_and_tie_with_no_other(scores, allowed, expected):
-    marked = above_the_rest(np.array(scores, np.float32), 2, allowed and np.array(allowed))
-    assert marked.nonzero()[0].tolist() == expected
+    rows = above_the_rest(np.array(scores, np.float32), 2, allowed and np.array(allowed))
+    assert rows.tolist() == expected
+
+
+@pytest.mark.parametrize("count", [3, 40_000])
+@pytest.mark.parametrize("dimensions", [5, 64, 255, 256])
+def test_a_distance_counts_every_differing_sign(dimensions, count):
+    vectors = np.random.default_rng(0).standard_normal((count, dimensions), np.float32)
+    distances = SignCodes(vectors, np.zeros(dimensions, np.float32)).distances(-vectors[0])
+    assert distances[0] == dimensions
+    assert distances.tolist() == ((vectors > 0) != (vectors[0] < 0)).sum(axis=1).tolist()
 
 
 @pytest.fixture(scope="module")

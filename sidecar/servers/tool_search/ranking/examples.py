@@ -1,12 +1,14 @@
 """What example queries add to a tool's score. docs/learning.md gives the reasons."""
 
+from bisect import bisect
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from sidecar.embeddings import Vector
-from sidecar.servers.tool_search.ranking.keywords import MATCH, KeywordIndex, rarest
+from sidecar.servers.tool_search.ranking.keywords import MATCH, KeywordIndex
 from sidecar.servers.tool_search.ranking.order import Mask, Rows, Scores, above_the_rest, top_rows
 from sidecar.servers.tool_search.ranking.vectors import CosineScale, SignCodes
 
@@ -24,7 +26,7 @@ _POPULARITY_WEIGHT = 0.5
 _LOWEST_PLACES = (2, 4, 6)  # From 0: where examples may push the first three tools, at worst.
 CANDIDATES = 24
 _MOST_MATCHES = 3000  # Of a query's words in examples.
-_SCANNED_DIMENSIONS = 256  # Enough to find the candidates. Their gains use every dimension.
+_SCANNED_DIMENSIONS = 255  # So that a distance fits in a byte. The candidates' gains use every dimension.
 
 
 class ToolExamples(NamedTuple):
@@ -73,9 +75,9 @@ class ExampleIndex:
 
     def keyword_scores(self, keys: list[int]) -> Vector:
         """Score the query's words against each tool's examples. The result is for `candidates` and `gains`."""
-        found = list(filter(None, map(self._matches.get, keys)))
-        read = rarest(list(map(len, found)), _MOST_MATCHES * MATCH.itemsize)
-        matches = np.frombuffer(b"".join([found[place] for place in read]), MATCH)
+        rarest_first = sorted(filter(None, map(self._matches.get, keys)), key=len)
+        fitting = bisect(list(accumulate(map(len, rarest_first))), _MOST_MATCHES * MATCH.itemsize)
+        matches = np.frombuffer(b"".join(rarest_first[: fitting or 1]), MATCH)
         scores = np.zeros(len(self._rows) + 1, np.float32)
         np.add.at(scores, matches["row"].astype(np.intp), matches["score"])
         return scores
@@ -100,8 +102,8 @@ class ExampleIndex:
         gains = by_keyword[places]
         if query is not None and scale is not None and self._codes is not None:
             # Any query is more like other queries than like a description. That much is no evidence.
-            usual = max(float(self._mean_shift @ query), 0)
-            shifts = self._shifts.take(places, axis=0).astype(np.float32) @ query
+            usual = max(float(self._mean_shift.dot(query)), 0)
+            shifts = self._shifts.take(places, axis=0).astype(np.float32).dot(query)
             gains += (shifts - usual / self._shift_unit) * (self._shift_unit * _VECTOR_WEIGHT * scale.factor)
         leaders = (-scores).argsort(kind="stable")[: len(_LOWEST_PLACES)].tolist()
         # A tool that does well without examples would probably have gained too, had it any.

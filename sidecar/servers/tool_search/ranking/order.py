@@ -40,11 +40,11 @@ def top_rows(scores: Scores, count: int, allowed: Mask | None = None, floor: flo
     return best if rows is None else rows[best]
 
 
-def above_the_rest(scores: Scores, count: int, allowed: Mask | None) -> Mask:
-    """Mark the `count` best that are allowed, less those that tie with the next. For whole numbers, which often tie."""
+def above_the_rest(scores: Scores, count: int, allowed: Mask | None) -> Rows:
+    """Find the `count` best that are allowed, less those that tie with the next. For whole numbers, which often tie."""
     if allowed is not None:
         scores = np.where(allowed, scores, -np.inf)
-    return scores > _nth_best(scores, count + 1)
+    return (scores > _nth_best(scores, count + 1)).nonzero()[0]
 
 
 def _nth_best(scores: Scores, n: int) -> float:
