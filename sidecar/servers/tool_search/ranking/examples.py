@@ -1,14 +1,12 @@
 """What example queries add to a tool's score. docs/learning.md gives the reasons."""
 
-from bisect import bisect
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from sidecar.embeddings import Vector
-from sidecar.servers.tool_search.ranking.keywords import MATCH, KeywordIndex
+from sidecar.servers.tool_search.ranking.keywords import MATCH, KeywordIndex, rarest
 from sidecar.servers.tool_search.ranking.order import Mask, Rows, Scores, above_the_rest, top_rows
 from sidecar.servers.tool_search.ranking.vectors import CosineScale, SignCodes
 
@@ -75,9 +73,9 @@ class ExampleIndex:
 
     def keyword_scores(self, keys: list[int]) -> Vector:
         """Score the query's words against each tool's examples. The result is for `candidates` and `gains`."""
-        rarest_first = sorted(filter(None, map(self._matches.get, keys)), key=len)
-        fitting = bisect(list(accumulate(map(len, rarest_first))), _MOST_MATCHES * MATCH.itemsize)
-        matches = np.frombuffer(b"".join(rarest_first[: fitting or 1]), MATCH)
+        found = list(filter(None, map(self._matches.get, keys)))
+        read = rarest(list(map(len, found)), _MOST_MATCHES * MATCH.itemsize)
+        matches = np.frombuffer(b"".join([found[place] for place in read]), MATCH)
         scores = np.zeros(len(self._rows) + 1, np.float32)
         np.add.at(scores, matches["row"].astype(np.intp), matches["score"])
         return scores

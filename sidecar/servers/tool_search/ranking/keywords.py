@@ -86,7 +86,7 @@ class KeywordMatch:
         self._counts = [end - start for start, end in spans]
         self._unread: dict[int, list[int]] = {}
         if budget is not None and sum(self._counts) > budget:
-            read = set(_rarest(self._counts[: self.text_keys], budget))
+            read = set(rarest(self._counts[: self.text_keys], budget))
             self._unread = {place: span for place, span in enumerate(spans) if place not in read}
             self._counts = [count if place in read else 0 for place, count in enumerate(self._counts)]
             spans = [span for place, span in enumerate(spans) if place in read]
@@ -179,7 +179,7 @@ class KeywordIndex:
         return counts
 
 
-def _rarest(counts: list[int], budget: int) -> list[int]:
+def rarest(counts: list[int], budget: int) -> list[int]:
     """Choose the smallest counts that fit in the budget, and at least one. Return their places in the list."""
     chosen: list[int] = []
     for place in sorted(range(len(counts)), key=counts.__getitem__):

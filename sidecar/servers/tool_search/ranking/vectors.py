@@ -55,7 +55,7 @@ class SignCodes:
     def __init__(self, vectors: Vector, centre: Vector) -> None:
         self._centre = centre
         self._words = -(-len(centre) // 64)
-        self._distance_type = np.min_scalar_type(len(centre))  # Bytes add up several times as fast as wider numbers.
+        self._distance_type = np.min_scalar_type(len(centre))  # Bytes add up without a conversion.
         # A word of every row lies together, so that each step of a scan is one long run.
         self._codes = np.empty((self._words, len(vectors)), np.uint64)
         for start in range(0, len(vectors), 4096):
@@ -63,14 +63,13 @@ class SignCodes:
 
     def distances(self, query: Vector) -> NDArray[np.unsignedinteger]:
         """Count, for each row, the bits in which it differs from the query."""
-        packed = np.packbits(query > self._centre).tobytes().ljust(8 * self._words, b"\0")
-        code = np.frombuffer(packed, np.uint64)
+        code = self._encode(query[None])
         if self._codes.size <= _SMALL_CODES:
-            return np.asarray(np.add.reduce(np.bitwise_count(self._codes ^ code[:, None]), 0, self._distance_type))
+            return np.asarray(np.add.reduce(np.bitwise_count(self._codes ^ code.T), 0, self._distance_type))
         total = np.zeros(self._codes.shape[1], self._distance_type)
         for start in range(0, len(total), _SMALL_CODES):
             part = total[start : start + _SMALL_CODES]
-            for words, word in zip(self._codes[:, start : start + _SMALL_CODES], code, strict=True):
+            for words, word in zip(self._codes[:, start : start + _SMALL_CODES], code[0], strict=True):
                 part += np.bitwise_count(words ^ word)
         return total
 
