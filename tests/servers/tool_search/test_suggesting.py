@@ -1,5 +1,7 @@
 """`search.suggest`, and what `check` says of languages."""
 
+import asyncio
+
 import pytest
 from pydantic import ValidationError
 
@@ -40,6 +42,16 @@ async def test_each_new_or_changed_tool_is_asked_about_once(start, source, catal
     await eventually(lambda: second.health.details["suggestions"] == {"done": 5, "total": 5, "failed": 0})
     assert sorted(chat_api.answered) == [ISSUE, "new___one"]
     assert [one.query for one in await second.server.examples(ExampleFilter(ISSUE))] == ["file a ticket"]
+
+
+async def test_progress_never_counts_a_tool_that_has_no_suggestions(start, source, catalog_file, chat_api):
+    chat_api.answers["new___one"] = "I would rather not."
+    subject = await start(sources=[source], search={"suggest": chat_api.config()})
+    await wait_suggested(subject, 5)
+    save(catalog_file, [*TOOLS, tool("new___one", "Is new")])
+    while (progress := subject.health.details["suggestions"])["total"] < 6:
+        await asyncio.sleep(0)  # So that every state that a request could meet is seen.
+    assert progress["done"] <= 5
 
 
 async def test_two_replicas_ask_about_each_tool_once(replica, redis, milvus_lite, embedding_api, chat_api, tmp_path):

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import random
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -46,6 +45,15 @@ class _Failure:
     reason: str = ""
     retry_at: float = 0
     backoff: Backoff = field(default_factory=lambda: Backoff(first=2, longest=6 * 3600))
+
+
+class _Comparison(NamedTuple):
+    """How the stored suggestions stand to a catalog."""
+
+    held: dict[str, dict[RowId, Example]]
+    waiting: list[str]  # The tools that lack current suggestions.
+    failures: dict[str, _Failure]  # Those that still apply.
+    abandoned: list[RowId]  # The old suggestions of tools that are gone.
 
 
 class Suggester:
@@ -129,11 +137,15 @@ class Suggester:
         if catalog is None:
             return []
         if catalog is not self._catalog or self._store.examples is not self._examples:
-            if catalog is not self._catalog:
-                self._prompts = await self._write_prompts(catalog)
+            prompts = self._prompts if catalog is self._catalog else await self._write_prompts(catalog)
             examples = self._store.examples
-            abandoned = await self._threads.run(self._compare, examples)
-            await self._store.change(delete=abandoned)
+            comparison = await self._threads.run(self._compare, prompts, examples)
+            # These change together, since `progress` is read between any two awaits.
+            self._prompts = prompts
+            self._held = comparison.held
+            self._waiting = comparison.waiting
+            self._failures = comparison.failures
+            await self._store.change(delete=comparison.abandoned)
             self._catalog = catalog
             self._examples = examples
         now = time.monotonic()
@@ -141,22 +153,24 @@ class Suggester:
         # At random, so that replicas without Redis seldom take the same tools.
         return random.sample(due, min(len(due), _TOOLS_A_TURN))
 
-    def _compare(self, examples: Mapping[RowId, Example]) -> list[RowId]:
-        """Find the tools that lack current suggestions. Return the old suggestions of tools that are gone."""
-        held: defaultdict[str, dict[RowId, Example]] = defaultdict(dict)
+    def _compare(self, prompts: Mapping[str, _Prompt], examples: Mapping[RowId, Example]) -> _Comparison:
+        held: dict[str, dict[RowId, Example]] = {}
         for id, example in paced(examples.items()):
             if example.kind == "suggested":
-                held[example.tool][id] = example
-        self._held = dict(held)
-        self._waiting = [tool for tool, prompt in paced(self._prompts.items()) if not self._is_done(tool, prompt.basis)]
-        waiting = {tool: self._prompts[tool].basis for tool in self._waiting}
-        self._failures = {tool: one for tool, one in self._failures.items() if waiting.get(tool) == one.basis}
+                held.setdefault(example.tool, {})[id] = example
+        waiting = {
+            tool: prompt.basis
+            for tool, prompt in paced(prompts.items())
+            if not self._is_done(tool, prompt.basis, held.get(tool, {}))
+        }
+        failures = {tool: one for tool, one in self._failures.items() if waiting.get(tool) == one.basis}
         oldest = time.time() - _KEPT_FOR_ABSENT_TOOLS
-        absent = held.keys() - self._prompts.keys() if self._prompts else ()
-        return [id for tool in absent for id, example in held[tool].items() if example.seen_at < oldest]
+        absent = held.keys() - prompts.keys() if prompts else ()
+        abandoned = [id for tool in absent for id, example in held[tool].items() if example.seen_at < oldest]
+        return _Comparison(held, list(waiting), failures, abandoned)
 
-    def _is_done(self, tool: str, basis: str) -> bool:
-        bases = {example.basis for example in self._held.get(tool, {}).values()}
+    def _is_done(self, tool: str, basis: str, held: Mapping[RowId, Example]) -> bool:
+        bases = {example.basis for example in held.values()}
         # If an entry with other settings has replaced ours, theirs will do: the two must not take turns for ever.
         return basis in bases or (bool(bases) and self._written.get(tool) == basis)
 
