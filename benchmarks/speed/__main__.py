@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.speed.load import CONNECTIONS, load
+from benchmarks.speed.paired import paired_times
 from benchmarks.speed.rig import LOCAL, UNCACHED, Rig, megabytes
 from tests.harness.milvus import MilvusServer
 from tests.harness.programs import ROOT, Process, free_port, wait_for
@@ -112,9 +113,9 @@ def examples(rig, args):
     size = len(rig.tools)
     rig.fill_examples(size, EXAMPLES, "taught")
     cases = {
-        "Embedding cached": {},
-        "Embedding cached, one at a time": {"connections": 1},
-        "New queries, local model, one at a time": {"connections": 1, "new": True},
+        "Embedding cached": {"connections": CONNECTIONS, "turns": 400},
+        "Embedding cached, one at a time": {"connections": 1, "turns": 400},
+        "New queries, local model, one at a time": {"connections": 1, "new": True, "turns": 40},
     }
     with (
         rig.serving(size, LOCAL, "taught", learn=True, **UNCACHED) as taught,
@@ -124,13 +125,12 @@ def examples(rig, args):
         wait_for(lambda: taught.entry("s")["examples"]["learned"] == EXAMPLES, "the examples to be read", 300)
         more = megabytes(taught) - megabytes(untaught)
         for case, options in cases.items():
-            for other, label in ((untaught, "no examples"), (plain, "learning off")):
-                with_them, without = (
-                    partial(load, f"{service.url}/mcp", rig.queries, seconds=args.seconds, **options)
-                    for service in (taught, other)
-                )
-                words = "{ratio:.2f} × the time with " + label + " ({least:.2f} to {most:.2f})"
-                in_turns(args.rounds, case, with_them, without, lambda one, two: one.median / two.median, words)
+            times = paired_times([taught, untaught, plain], rig.queries, **options)
+            for column, label in ((1, "no examples"), (2, "learning off")):
+                ratios = times[:, 0] / times[:, column]
+                fifths = [np.median(part) for part in np.array_split(ratios, 5)]
+                comparison = f"{np.median(ratios):.2f} × the time with {label} ({min(fifths):.2f} to {max(fifths):.2f})"
+                print(f"| {case} | | {np.median(times[:, 0]):.2f} | | {comparison} |", flush=True)
         print(f"| {EXAMPLES:,} examples | | | | {more:.0f} MB more |")
 
 
