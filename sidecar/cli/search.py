@@ -8,7 +8,7 @@ from typing import Any
 from sidecar.cli import options
 from sidecar.cli.entry import open_server
 from sidecar.cli.terminal import count, one_line, print_json, print_table
-from sidecar.client import Connection, Endpoint
+from sidecar.client import ClientError, Connection, Endpoint
 from sidecar.errors import Fault
 from sidecar.servers import Caller, Explanation, Hit, Searchable
 from sidecar.telemetry.redaction import mask_secrets
@@ -71,7 +71,12 @@ async def _search_here(args: argparse.Namespace, query: str) -> Explanation:
 async def _ask_server(args: argparse.Namespace, query: str) -> Explanation:
     endpoint = Endpoint(args.url, options.parse_headers(args.header))
     async with Connection(endpoint, timeout=60) as connection:
-        offered = [tool.get("name") for tool in await connection.list_tools()]
+        try:
+            offered = [tool.get("name") for tool in await connection.list_tools()]
+        except ClientError as error:
+            if error.status == 401:
+                raise Fault(f"{error} Send a key or token with --header 'Authorization: Bearer KEY'.") from None
+            raise
         tool = next((name for name in _SEARCH_TOOLS if name in offered), None)
         if tool is None:
             raise Fault(f"{endpoint} has no tool named {' or '.join(_SEARCH_TOOLS)}. Check the path in --url.")

@@ -59,7 +59,7 @@ def test_search_asks_a_running_server(run, serve, config, source, tmp_path, embe
     assert (code, json.loads(out)) == (0, {"tools": [TOOLS[2]]})
     assert run(*remote, " ")[::2] == (1, "error: query cannot be empty\n")
     code, _, err = run(*remote[:3], "weather")
-    assert (code, "401" in err) == (1, True)
+    assert (code, "401" in err, "--header 'Authorization: Bearer KEY'" in err) == (1, True, True)
     embedding_api.status = 500
     code, out, err = run(*remote, "email")
     assert (code, out.split()[:2], "keyword only" in err) == (0, ["1", "mail___send"], True)
