@@ -26,7 +26,7 @@ _NUMBERS = itertools.count()
 def paired_times(services, queries, *, turns, connections, new=False):
     """Return the median milliseconds of a search, with a row for each turn and a column for each service.
 
-    In a turn every service gets the same queries, and their order is drawn anew. With `new`, a query ends in a number.
+    In a turn the services go in random order, and get the same queries. With `new`, a query ends in a number.
     """
     order = random.Random(0)
     upcoming = itertools.cycle(queries)
